@@ -1,0 +1,1 @@
+"""Image files, bicubic pairs and prepared data sets. Needs neither torch nor BasicSR."""

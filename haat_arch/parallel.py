@@ -1,0 +1,37 @@
+"""Work ahead on threads, in order and in bounded memory."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from .errors import UserError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result | UserError]:
+    """Yield `function(item)` for each item, or the UserError that it raised."""
+
+    def attempt(item: Item) -> Result | UserError:
+        try:
+            return function(item)
+        except UserError as error:
+            return UserError(*error.args)  # without the traceback, which holds on to pixels
+
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[Result | UserError]] = deque()
+        for item in items:
+            pending.append(pool.submit(attempt, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
