@@ -1,0 +1,69 @@
+"""Each command imports what it needs when it runs."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from pathlib import Path
+
+
+def train(args: Namespace) -> None:
+    from ..training.loop import train
+
+    train(args, Path())
+
+
+def test(args: Namespace) -> None:
+    from ..training.testing import test
+
+    test(args, Path())
+
+
+def prepare(args: Namespace) -> None:
+    from ..data.prepare import prepare_test, prepare_train
+
+    if args.kind == "train":
+        layout = args.patch, args.stride, args.folders
+        prepare_train(args.sources, args.out, args.scale, *layout, args.overwrite)
+    else:
+        prepare_test(args.source, args.out, args.scale, args.overwrite)
+
+
+def upscale(args: Namespace) -> None:
+    from ..inference.arrays import Upscaler
+    from ..inference.batch import plan, upscale_files
+
+    jobs = plan(args.inputs, args.out, args.format)
+    upscaler = Upscaler(args.model, args.scale, args.tile, args.device, args.precision)
+    upscale_files(jobs, upscaler, args.overwrite)
+
+
+def evaluate(args: Namespace) -> None:
+    from ..inference.evaluate import evaluate
+    from ..inference.report import as_json, as_tables
+
+    results = evaluate(args)
+    print((as_json if args.json else as_tables)(results, args.per_image))
+
+
+def convert(args: Namespace) -> None:
+    from ..inference.convert import convert
+
+    convert(args.model, args.out, args.scale, args.add_hgab, args.overwrite)
+
+
+def info(args: Namespace) -> None:
+    from ..inference.info import describe
+
+    print(describe(args.model, args.size))
+
+
+def init(args: Namespace) -> None:
+    from ..scaffold import copy_templates
+
+    copy_templates(args.folder)
+
+
+def demo(args: Namespace) -> None:
+    from ..demo import run_demo
+
+    run_demo(args.folder, args.steps)

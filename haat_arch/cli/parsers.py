@@ -1,0 +1,120 @@
+"""The arguments of each command. Nothing heavy is imported here, so that --help is instant."""
+
+from __future__ import annotations
+
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+
+MODEL = "a HAAT or DRCT checkpoint, or tiny-x2, tiny-x3 or tiny-x4"
+SCALES = (1, 2, 3, 4, 8)
+
+
+def basicsr_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="basicsr", description="Train and test BasicSR recipes.")
+    _add_basicsr(parser.add_subparsers(dest="command", required=True))
+    return parser
+
+
+def haat_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="haat", description="Super-resolution with HAAT.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_upscale(commands)
+    _add_evaluate(commands)
+    _add_prepare(commands)
+    _add_basicsr(commands)
+
+    add = _command(commands, "convert", "write a checkpoint as .pth, .safetensors or .onnx")
+    add("model", metavar="IN", help=MODEL)
+    add("out", metavar="OUT", type=Path)
+    add("--scale", type=int, choices=SCALES, help="a starting point for training at this scale")
+    add("--add-hgab", action="store_true", help="add identity HGABs to a DRCT")
+    _add_overwrite(add)
+
+    add = _command(commands, "info", "show a network's settings, parameters and FLOPs")
+    add("model", metavar="MODEL", help=f"{MODEL}, or an option file")
+    add("--size", type=_positive, default=64, help="side of the input for the FLOPs (64)")
+
+    add = _command(commands, "init", "write options/ and datasets/ into a folder")
+    add("folder", metavar="DIR", type=Path, nargs="?", default=Path())
+
+    add = _command(commands, "demo", "make data, train, score and draw a picture, from nothing")
+    add("folder", metavar="DIR", type=Path, nargs="?", default=Path("demo"))
+    add("--steps", type=_positive, help="training steps (400)")
+    return parser
+
+
+def _command(commands: Any, name: str, summary: str) -> Any:
+    return commands.add_parser(name, help=summary, description=summary).add_argument
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"must be a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _add_overwrite(add: Any) -> None:
+    add("--overwrite", action="store_true", help="replace earlier output")
+
+
+def _add_device(add: Any) -> None:
+    add("--device", help="cpu, cuda, cuda:1, ... (a GPU if there is one)")
+    add("--precision", choices=["fp32", "bf16"], default="fp32")
+    add("--tile", type=_positive, metavar="N", help="side of a tile (from the free memory)")
+
+
+def _add_basicsr(commands: Any) -> None:
+    for name, summary in ("train", "train from an option file"), ("test", "score weights by one"):
+        add = _command(commands, name, summary)
+        add("-opt", "--opt", type=Path, required=True, metavar="FILE", help="the option file")
+        add("--launcher", choices=["none", "pytorch", "slurm"], default="none")
+        add("--auto_resume", action="store_true", help="continue from the newest whole state")
+        add("--debug", action="store_true", help="log every step; save and validate every 8")
+        add("--force_yml", nargs="+", action="extend", default=[], metavar="KEY:KEY=VALUE")
+        add("--local_rank", "--local-rank", help=SUPPRESS)  # LOCAL_RANK says the same
+
+
+def _add_upscale(commands: Any) -> None:
+    add = _command(commands, "upscale", "enlarge pictures")
+    add("inputs", metavar="INPUT", type=Path, nargs="+", help="pictures and folders")
+    add("-o", "--out", help="a folder, or a file name for one picture (upscaled/)")
+    add("--model", help=f"{MODEL} (tiny-x4)")
+    add("--scale", type=int, choices=SCALES, help="picks the bundled model")
+    add("--format", choices=["png", "tiff", "webp", "jpg", "bmp"], help="in a folder (png)")
+    _add_device(add)
+    _add_overwrite(add)
+
+
+def _add_evaluate(commands: Any) -> None:
+    add = _command(commands, "evaluate", "score a model by PSNR and SSIM")
+    add("model", metavar="MODEL", help=f"{MODEL}, or bicubic")
+    add("folders", metavar="DIR", type=Path, nargs="+", help="HR images, or a prepared test set")
+    add("--scale", type=int, choices=SCALES, help="the model's; 4 for bicubic")
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--per-image", action="store_true", help="add a row for each image")
+    add("--self-ensemble", action="store_true", help="average over 8 flips and turns")
+    add("--grid-region", type=_positive, metavar="N", help="side of Grid-MSA's regions")
+    add("--save", type=Path, metavar="DIR", help="write the outputs here")
+    add("--sheet", type=Path, metavar="FILE", help="write a comparison of zoomed crops")
+    _add_device(add)
+    _add_overwrite(add)
+
+
+def _add_prepare(commands: Any) -> None:
+    parser = commands.add_parser("prepare", help="make training or test data from HR images")
+    kinds = parser.add_subparsers(dest="kind", required=True)
+    train = _command(kinds, "train", "aligned HR and LR sub-images")
+    train("sources", metavar="SRC", type=Path, nargs="+", help="folders of HR images")
+    train("--patch", type=_positive, default=480, help="side of an HR sub-image (480)")
+    train("--stride", type=_positive, help="distance between sub-images (half a side)")
+    train("--folders", action="store_true", help="folders of PNG files instead of LMDBs")
+    test = _command(kinds, "test", "benchmark pairs")
+    test("source", metavar="SRC", type=Path, help="a folder of HR images")
+    for add in train, test:
+        add("--out", type=Path, required=True, metavar="DIR")
+        add("--scale", type=int, nargs="+", choices=SCALES, default=[2, 3, 4])
+        _add_overwrite(add)

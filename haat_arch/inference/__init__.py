@@ -1,0 +1,1 @@
+"""Upscaling, evaluation and export."""
