@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from .errors import UserError, first_line
+from .errors import UserError, first_line, hint
 from .files import atomic_write
 from .haat_arch import FORMAT_VERSION, HAAT, SAVED_SETTINGS
 
@@ -23,14 +23,15 @@ State = dict[str, Tensor]
 PathLike = str | os.PathLike[str]
 
 SETTINGS_KEY = "_extra_state"
+BUNDLED = ("tiny-x2", "tiny-x3", "tiny-x4")
 FREE_SETTINGS = ("grid_region", "drop_path_rate", "use_checkpoint")  # no weight depends on them
 
 
 def load(path: PathLike, *, device: str | torch.device = "cpu", **overrides: Any) -> HAAT:
     """Build the network that a HAAT or DRCT checkpoint describes, in eval mode.
 
-    EMA weights are preferred. `overrides` are constructor arguments that no weight depends on,
-    such as `grid_region`; `hgab=True` adds identity HGABs to a DRCT.
+    `path` is a file or one of `BUNDLED`. EMA weights are preferred. `overrides` are constructor
+    arguments that no weight depends on, such as `grid_region`; `hgab=True` adds identity HGABs.
     """
     return build(pick_weights(read_file(path), path), path, **overrides).to(device)
 
@@ -43,17 +44,29 @@ def build(state: State, source: PathLike, *, rescale: bool = False, **overrides:
         overrides["upscale"] = overrides.pop("scale")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # new layers are the same each time
-        net = HAAT(**{**settings, **overrides})
+        try:
+            net = HAAT(**{**settings, **overrides})
+        except ValueError as error:
+            raise UserError(f"{source}: {error}") from error
     transfer(state, net, source, rescale=rescale)
     return net.eval()
 
 
-def read_file(path: PathLike) -> Any:
+def locate(name: PathLike) -> Path:
+    """The file that a path or a bundled model's name stands for."""
+    path = Path(name).expanduser()
+    if name in BUNDLED:
+        path = Path(__file__).with_name("weights") / f"{name}.safetensors"
+    if not path.is_file():
+        raise UserError(f"{name}: no such checkpoint file{hint(name, BUNDLED)}")
+    return path
+
+
+def read_file(name: PathLike) -> Any:
     """The contents of a .pth or .safetensors file. No code in it is run."""
-    if not Path(path).is_file():
-        raise UserError(f"{path}: no such checkpoint file")
+    path = locate(name)
     try:
-        if Path(path).suffix.lower() == ".safetensors":
+        if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:

@@ -168,7 +168,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     image = x.contiguous()[None].permute(0, 3, 1, 2)
     # Dilation does nothing to a 1x1 kernel, but selects oneDNN on a single thread too.
-    return F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1).squeeze(0)
+    return (
+        F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1).squeeze(0)
+    )
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
@@ -195,12 +197,11 @@ class LeanAttention(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
         *qkv, bias, out = ctx.saved_tensors
-        exact = torch.promote_types(out.dtype, torch.float32)
         dq, dk, dv = (torch.empty_like(out) for _ in qkv)
-        d_bias = torch.zeros_like(bias, dtype=exact)
+        d_bias = torch.zeros_like(bias, dtype=torch.promote_types(out.dtype, torch.float32))
         for which in chunks(len(out), bias[0].numel() // 2, out.device):
             own = which if len(bias) > 1 else slice(None)
-            q, k, v, o, do = (x[which].to(exact).contiguous() for x in (*qkv, out, d_out))
+            q, k, v, o, do = (x[which].contiguous() for x in (*qkv, out, d_out))
             weights = ((q * ctx.scale) @ k.mT).add_(bias[own]).softmax(-1)
             d_scores = (do @ v.mT).sub_((do * o).sum(-1, keepdim=True)).mul_(weights)
             dq[which] = d_scores @ k * ctx.scale
@@ -320,7 +321,11 @@ class GridAttention(Attention):
         self.bias1, self.bias2 = OffsetBias(heads), OffsetBias(heads)
 
     def forward(self, x: Tensor, windows: Windows) -> Tensor:  # all of F [T, C] -> [T, C / 2]
-        to_qkv, to_g, project = self.into_heads(self.qkv), self.into_heads(self.g), self.from_heads()
+        to_qkv, to_g, project = (
+            self.into_heads(self.qkv),
+            self.into_heads(self.g),
+            self.from_heads(),
+        )
         bias1, bias2 = self.bias1(windows), self.bias2(windows)
 
         def attention(f: Tensor, part: Windows) -> Tensor:
@@ -385,7 +390,13 @@ class SDRCB(nn.Module):
     """Swin-Dense-Residual-Connected Block: equations 1 and 2."""
 
     def __init__(
-        self, dim: int, growth: int, heads: int, window_size: int, mlp_ratio: float, drop_path: float
+        self,
+        dim: int,
+        growth: int,
+        heads: int,
+        window_size: int,
+        mlp_ratio: float,
+        drop_path: float,
     ) -> None:
         super().__init__()
         self.layers = nn.ModuleList()
@@ -607,7 +618,9 @@ class HAAT(nn.Module):
         for name, saved in zip(SAVED_SETTINGS, state.tolist()[1:], strict=False):
             own = getattr(self, name)
             if name != "grid_region" and not math.isclose(saved, own, rel_tol=1e-2):
-                warnings.warn(f"weights for {name}={saved:g} loaded into {name}={own}", stacklevel=2)
+                warnings.warn(
+                    f"weights for {name}={saved:g} loaded into {name}={own}", stacklevel=2
+                )
 
 
 def check_settings(given: dict[str, Any]) -> None:
@@ -642,7 +655,11 @@ def check_settings(given: dict[str, Any]) -> None:
     require("grid_region", rule, given["grid_region"] % interval == 0)
     if given["hgab"]:
         require("embed_dim", "a multiple of 4, for the HGAB's split", dim % 4 == 0)
-        for name, most in ("window_heads", dim // 4), ("grid_heads", dim // 2), ("squeeze_factor", dim):
+        for name, most in (
+            ("window_heads", dim // 4),
+            ("grid_heads", dim // 2),
+            ("squeeze_factor", dim),
+        ):
             require(name, f"at most {most} with embed_dim {dim}", given[name] <= most)
 
 

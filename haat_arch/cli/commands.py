@@ -38,10 +38,19 @@ def upscale(args: Namespace) -> None:
 
 
 def evaluate(args: Namespace) -> None:
+    from ..checkpoint import load
+    from ..devices import pick_device
+    from ..inference.arrays import Upscaler
     from ..inference.evaluate import evaluate
     from ..inference.report import as_json, as_tables
 
-    results = evaluate(args)
+    upscaler, scale, label = None, args.scale or 4, Path(args.model).name
+    if args.model != "bicubic":
+        overrides = {"grid_region": args.grid_region} if args.grid_region else {}
+        net = load(args.model, device=pick_device(args.device), **overrides)
+        upscaler = Upscaler(net, args.scale, args.tile, None, args.precision, args.self_ensemble)
+        scale, label = net.upscale, label + " (self-ensemble)" * args.self_ensemble
+    results = evaluate(upscaler, label, args.folders, scale, args.save, args.sheet, args.overwrite)
     print((as_json if args.json else as_tables)(results, args.per_image))
 
 

@@ -61,10 +61,10 @@ def _add_overwrite(add: Any) -> None:
     add("--overwrite", action="store_true", help="replace earlier output")
 
 
-def _add_device(add: Any) -> None:
+def _add_device(add: Any, precision: str) -> None:
     add("--device", help="cpu, cuda, cuda:1, ... (a GPU if there is one)")
-    add("--precision", choices=["fp32", "bf16"], default="fp32")
-    add("--tile", type=_positive, metavar="N", help="side of a tile (from the free memory)")
+    add("--precision", choices=["auto", "fp32", "bf16"], default=precision, help=f"({precision})")
+    add("--tile", type=_positive, metavar="N", help="distance between tiles (from the free memory)")
 
 
 def _add_basicsr(commands: Any) -> None:
@@ -85,7 +85,7 @@ def _add_upscale(commands: Any) -> None:
     add("--model", help=f"{MODEL} (tiny-x4)")
     add("--scale", type=int, choices=SCALES, help="picks the bundled model")
     add("--format", choices=["png", "tiff", "webp", "jpg", "bmp"], help="in a folder (png)")
-    _add_device(add)
+    _add_device(add, "auto")
     _add_overwrite(add)
 
 
@@ -100,7 +100,7 @@ def _add_evaluate(commands: Any) -> None:
     add("--grid-region", type=_positive, metavar="N", help="side of Grid-MSA's regions")
     add("--save", type=Path, metavar="DIR", help="write the outputs here")
     add("--sheet", type=Path, metavar="FILE", help="write a comparison of zoomed crops")
-    _add_device(add)
+    _add_device(add, "fp32")
     _add_overwrite(add)
 
 

@@ -15,8 +15,8 @@ from basicsr.utils import bgr2ycbcr, get_root_logger, imfrombytes, img2tensor
 from torchvision.transforms.functional import normalize
 
 from ..errors import UserError
+from ..option_file import Options
 from .pairs import find_pairs, is_lmdb
-from .reader import Options
 
 
 def make_dataset(opt: Options) -> Any:

@@ -14,8 +14,8 @@ from basicsr.utils.misc import mkdir_and_rename
 from ..checkpoint import read_file, write_file
 from ..errors import UserError
 from ..files import PARTIAL, exclusive
+from ..option_file import Options
 from .model import Reliable
-from .reader import Options
 
 FORMAT_VERSION = 1
 

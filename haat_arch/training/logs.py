@@ -17,7 +17,7 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from .. import __version__
 from ..errors import require_extra
 from ..files import atomic_write
-from .reader import Options
+from ..option_file import Options
 
 
 @contextmanager
@@ -37,7 +37,9 @@ def log_to_file(opt: Options, warnings: list[str]) -> Iterator[None]:
     logger.setLevel(logging.INFO)
     with logging_redirect_tqdm([logger]):
         logger.addHandler(handler)
-        logger.info(f"haat {__version__}, torch {torch.__version__}; writing to {opt['path']['log']}")
+        logger.info(
+            f"haat {__version__}, torch {torch.__version__}; writing to {opt['path']['log']}"
+        )
         for warning in warnings:
             logger.warning(warning)
         try:

@@ -18,12 +18,12 @@ from tqdm import tqdm
 
 from ..devices import keep_freed_memory, tf32
 from ..errors import Stopped, UserError
+from ..option_file import Options
 from . import logs, ranks, resume, stream
 from .dataset import make_dataset
 from .folder import RunFolder
 from .model import make_model
 from .options import load_options
-from .reader import Options
 from .validation import validate
 
 
@@ -153,7 +153,9 @@ class Trainer:
         """Validate if it is time to. Returns False if a signal cut that short."""
         due = always or self.step % self.opt["val"]["val_freq"] == 0
         for dataset in self.val_sets if due else ():
-            scores = validate(self.model, dataset, self.step, self.board, lambda: bool(self.signals))
+            scores = validate(
+                self.model, dataset, self.step, self.board, lambda: bool(self.signals)
+            )
             if scores is None:
                 return False
             if scores and self.folder and dataset is self.val_sets[0]:

@@ -21,9 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import checkpoint, kernels
 from ..devices import has_fast_bf16
 from ..errors import UserError, first_line
+from ..option_file import Options
 from . import ranks
 from .optimizers import build_optimizer
-from .reader import Options
 from .weights import load_weights
 
 
@@ -97,7 +97,9 @@ class Reliable(BaseModel):
 
     def weights(self, nets: dict[str, nn.Module]) -> dict[str, Any]:
         states = {
-            key: {name: value.cpu() for name, value in self.get_bare_model(net).state_dict().items()}
+            key: {
+                name: value.cpu() for name, value in self.get_bare_model(net).state_dict().items()
+            }
             for key, net in nets.items()
         }
         if not all(value.isfinite().all() for state in states.values() for value in state.values()):
@@ -182,7 +184,9 @@ class FastSRModel(Reliable, SRModel):
         # `net_g` itself stays uncompiled, for saving and for validation at any size.
         self.forward = torch.compile(self.net_g, dynamic=False) if compiled else self.net_g
         precision = "bf16" if self.bf16 else "fp32"
-        get_root_logger().info(f"Steps run on {self.device} in {precision}{', compiled' * compiled}")
+        get_root_logger().info(
+            f"Steps run on {self.device} in {precision}{', compiled' * compiled}"
+        )
 
     def guard(self, optimizer: torch.optim.Optimizer) -> None:
         """`learn` checks the gradients itself, together with the loss."""

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..errors import UserError
-from .reader import Options, read_options
+from ..option_file import Options, read_options
 from .schema import Checker
 
 DEFAULTS: dict[str, Options] = {

@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..data.listing import image_names
 from ..errors import UserError, first_line
-from .reader import Options
+from ..option_file import Options
 
 _PNG = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import UserError
-from .reader import Options
+from ..option_file import Options
 
 Value = TypeVar("Value")
 

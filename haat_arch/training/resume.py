@@ -8,9 +8,9 @@ from typing import Any
 
 from ..checkpoint import FREE_SETTINGS
 from ..errors import UserError
+from ..option_file import Options
 from .folder import read_state, weight_files
 from .model import Reliable
-from .reader import Options
 from .stream import samples_per_step
 
 

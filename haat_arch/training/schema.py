@@ -13,8 +13,8 @@ from basicsr.models import lr_scheduler
 from basicsr.utils import registry
 
 from ..errors import UserError, closest, hint
+from ..option_file import Options
 from .optimizers import find_optimizer
-from .reader import Options
 
 
 class Rule(NamedTuple):

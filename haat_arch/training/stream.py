@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from ..errors import UserError
-from .reader import Options
+from ..option_file import Options
 
 SAMPLE, EPOCH, STEP = range(3)  # separate families of seeds
 

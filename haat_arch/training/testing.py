@@ -8,6 +8,7 @@ from pathlib import Path
 from basicsr.utils import set_random_seed
 from basicsr.utils.misc import mkdir_and_rename
 
+from ..checkpoint import locate
 from ..errors import UserError
 from . import logs, ranks
 from .dataset import make_dataset
@@ -21,8 +22,7 @@ def test(args: Namespace, root: Path) -> dict[str, dict[str, float] | None]:
     opt, notes = load_options(args, training=False, root=root)
     if not (weights := opt["path"].get("pretrain_network_g")):
         raise UserError(f"{args.opt}: path:pretrain_network_g must name the weights to test")
-    if not Path(weights).is_file():
-        raise UserError(f"{args.opt}: path:pretrain_network_g: no such file: {weights}")
+    locate(weights)
     with ranks.joined(opt, args.launcher):
         if opt["rank"] == 0 and Path(opt["path"]["visualization"]).exists():
             mkdir_and_rename(opt["path"]["visualization"])  # earlier pictures are kept

@@ -93,7 +93,9 @@ def _run(model: Reliable, batch: dict[str, Any], strict: bool) -> dict[str, np.n
             raise UserError(f"{source}: the network's output is not finite")
         return {}
     if "gt" in visuals and visuals["gt"].shape != visuals["result"].shape:
-        raise UserError(f"{source}: network_g's output and the HR image differ in size; check scale")
+        raise UserError(
+            f"{source}: network_g's output and the HR image differ in size; check scale"
+        )
     names = {"img": "result", "img2": "gt"}
     return {name: tensor2img([visuals[key]]) for name, key in names.items() if key in visuals}
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from ..errors import UserError
+from .errors import UserError
 
 Options = dict[str, Any]
 

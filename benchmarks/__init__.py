@@ -1,0 +1,1 @@
+"""Speed, memory and device checks. Run each as `python -m benchmarks.NAME`."""

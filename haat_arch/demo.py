@@ -1,0 +1,51 @@
+"""`haat demo`: data, training, scores and a picture, with no download and no GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+from importlib.resources import files
+from pathlib import Path
+
+from .cli.parsers import basicsr_parser
+from .data.prepare import prepare_test, prepare_train
+from .inference.arrays import Upscaler
+from .inference.evaluate import evaluate, mean
+from .inference.report import as_tables
+from .training.loop import train
+
+SCALE = 2
+PHOTOGRAPHS = {
+    "train": ("motorcycle_left.png", "coffee.png", "rocket.jpg", "camera.png", "brick.png"),
+    "unseen": ("astronaut.png", "chelsea.png"),
+}
+
+
+def run_demo(folder: Path, steps: int | None = None) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if any(folder.iterdir()):  # never mix with what is there: an earlier demo, or other work
+            runs = (folder / f"run{n}" for n in itertools.count(2))
+            folder = next(run for run in runs if not run.exists())
+    photos, data = folder / "photos", folder / "datasets"
+    for split, names in PHOTOGRAPHS.items():
+        (photos / split).mkdir(parents=True)
+        for name in names:
+            shutil.copyfile(str(files("skimage") / "data" / name), photos / split / name)
+    prepare_train([photos / "train"], data / "train", [SCALE], patch=240)
+    prepare_test(photos / "unseen", data / "unseen", [SCALE])
+
+    overrides = [
+        f"datasets:train:dataroot_{side}={os.fspath(data / 'train' / store)}.lmdb"
+        for side, store in (("gt", "HR"), ("lq", f"LR_x{SCALE}"))
+    ]
+    if steps:
+        overrides += [f"train:total_iter={steps}", f"train:scheduler:periods=[{steps}]"]
+    recipe = str(Path(__file__).with_name("demo.yml"))
+    train(basicsr_parser().parse_args(["train", "-opt", recipe, "--force_yml", *overrides]), folder)
+
+    weights, sheet = folder / "experiments/demo/models/net_g_latest.pth", folder / "comparison.png"
+    (result,) = evaluate(Upscaler(weights), "HAAT", [data / "unseen"], SCALE, sheet=sheet)
+    gain = mean(result.images)["psnr_y"] - mean(result.bicubic)["psnr_y"]
+    print(f"\n{as_tables([result])}\n\nHAAT against bicubic: {gain:+.2f} dB. See {sheet}")

@@ -1,0 +1,83 @@
+"""Scores as tables or JSON."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from .evaluate import Result, Scores, mean
+
+# Table 1 of the HAAT paper: PSNR and SSIM on Set5, then on Set14.
+TABLE_1 = {
+    2: {
+        "HAAT": (38.74, 0.9645, 34.97, 0.9287),
+        "DRCT": (38.72, 0.9646, 34.96, 0.9287),
+        "HAT": (38.63, 0.9630, 34.86, 0.9274),
+        "SwinIR": (38.42, 0.9623, 34.46, 0.9250),
+    },
+    3: {
+        "HAAT": (35.17, 0.9336, 31.23, 0.8569),
+        "DRCT": (35.15, 0.9333, 31.22, 0.8569),
+        "HAT": (35.07, 0.9329, 31.08, 0.8555),
+        "SwinIR": (34.97, 0.9318, 30.93, 0.8534),
+    },
+    4: {
+        "HAAT": (33.12, 0.9062, 29.32, 0.7983),
+        "DRCT": (33.09, 0.9061, 29.32, 0.7982),
+        "HAT": (33.04, 0.9056, 29.23, 0.7973),
+        "SwinIR": (32.92, 0.9044, 29.09, 0.7950),
+    },
+}
+KEYS = ("psnr_y", "ssim_y", "psnr_rgb", "ssim_rgb")
+
+
+def quoted(result: Result) -> dict[str, tuple[float, ...]]:
+    """The paper's figures, if this is the whole of Set5 or Set14."""
+    columns = {("set5", 5): slice(0, 2), ("set14", 14): slice(2, 4)}
+    which = columns.get((result.dataset.lower(), len(result.images)))
+    return {name: row[which] for name, row in TABLE_1.get(result.scale, {}).items() if which}
+
+
+def as_tables(results: Sequence[Result], per_image: bool = False) -> str:
+    return "\n\n".join(_table(result, per_image) for result in results)
+
+
+def _table(result: Result, per_image: bool) -> str:
+    def cells(scores: Scores) -> list[str]:
+        return [f"{scores[k]:.{3 if 'psnr' in k else 4}f}" if k in scores else "-" for k in KEYS]
+
+    rows = [("", ["PSNR", "SSIM"] * 2)]
+    rows += [(f"  {name}", cells(scores)) for name, scores in result.images.items() if per_image]
+    means = {result.model: mean(result.images), "bicubic": mean(result.bicubic)}
+    rows += [(name, cells(scores)) for name, scores in means.items()]
+    for name, (psnr, ssim) in quoted(result).items():
+        rows.append((f"{name} (quoted from Table 1)", [f"{psnr:.2f} ", f"{ssim:.4f}", "-", "-"]))
+
+    title = f"{result.dataset} x{result.scale}, {len(result.images)} images"
+    width = max(len(title), *(len(name) for name, _ in rows))
+    protocols = f"Y, border {result.scale}", f"RGB, border {2 * result.scale}"
+    lines = [(title, "".join(text.rjust(18) for text in protocols))]
+    lines += [(name, "".join(cell.rjust(9) for cell in row)) for name, row in rows]
+    return "\n".join(_printable(name).ljust(width) + figures for name, figures in lines)
+
+
+def _printable(name: str) -> str:
+    return "".join(letter if letter.isprintable() else "?" for letter in name)
+
+
+def as_json(results: Sequence[Result], per_image: bool = False) -> str:
+    def figures(scores: Scores) -> dict[str, float | None]:  # JSON has no infinity
+        return {k: scores[k] if math.isfinite(scores.get(k, math.nan)) else None for k in KEYS}
+
+    objects = []
+    for result in results:
+        entry: dict[str, Any] = {"dataset": result.dataset, "scale": result.scale}
+        entry |= {"model": result.model, "count": len(result.images)}
+        entry |= {**figures(mean(result.images)), "bicubic": figures(mean(result.bicubic))}
+        entry["quoted"] = {k: dict(zip(KEYS, v, strict=False)) for k, v in quoted(result).items()}
+        if per_image:
+            entry["images"] = [{"name": k, **figures(v)} for k, v in result.images.items()]
+        objects.append(entry)
+    return json.dumps(objects, indent=2)

@@ -1,0 +1,71 @@
+"""Cut an image that does not fit in memory into overlapping tiles, and blend their outputs."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..haat_arch import HAAT
+
+OVERLAP = 64  # input pixels
+LARGEST_ALIGNED_REGION = 256
+WORKSPACE = 2**29  # bytes for one chunk's temporaries, whatever the size of the image
+
+
+class Span(NamedTuple):
+    """A tile's extent along one axis, in input pixels."""
+
+    start: int
+    stop: int
+    shared: int  # with the tile before
+    trim: int  # left to the next tile
+
+    def weights(self, scale: int) -> np.ndarray:
+        """How far each kept output pixel replaces the tile before: a ramp mid-way in the overlap."""
+        at = (np.arange((self.stop - self.trim - self.start) * scale, dtype="f4") + 0.5) / scale
+        return ((at / self.shared - 3 / 8) * 4).clip(0, 1) if self.shared else np.ones_like(at)
+
+
+def alignment(net: HAAT) -> int:
+    """Tiles that start on multiples of this have the whole image's windows and grid regions."""
+    has_regions = "hgab" in net.groups[0] and net.grid_region <= LARGEST_ALIGNED_REGION
+    return math.lcm(net.window_size, net.grid_region if has_regions else 1)
+
+
+def round_up(length: int, unit: int) -> int:
+    return -(-length // unit) * unit
+
+
+def spans(length: int, tile: int, unit: int) -> list[Span]:
+    """Tiles `tile` apart, each running on into the next."""
+    overlap = round_up(OVERLAP, unit)
+    starts = range(0, max(length - overlap, 1), tile)
+    return [
+        Span(
+            start,
+            min(start + tile + overlap, length),
+            overlap if start else 0,
+            0 if start == starts[-1] else overlap * 3 // 8,
+        )
+        for start in starts
+    ]
+
+
+def bytes_per_pixel(net: HAAT) -> int:
+    """A bound on the peak memory for each input pixel, in the blocks or after them."""
+    growth = net.state_dict()["groups.0.sdrcb.layers.0.transition.bias"].numel()
+    blocks = 4.5 * net.embed_dim + 4 * growth + 32
+    output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
+    return int(4 * max(blocks, output))
+
+
+def fitting_tile(net: HAAT, height: int, width: int, free: int) -> int | None:
+    """The largest tile that fits in `free` bytes, or None if the whole image does."""
+    pixels = max(0.8 * free - WORKSPACE, 0) / bytes_per_pixel(net)
+    if round_up(height, net.window_size) * round_up(width, net.window_size) <= pixels:
+        return None
+    unit = alignment(net)
+    side = int(max(math.sqrt(pixels), pixels / min(height, width))) - round_up(OVERLAP, unit)
+    return max(side // unit, 1) * unit

@@ -1,0 +1,114 @@
+"""The Triton attention as a PyTorch operator, with the signature of the network's `attend`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from .. import haat_arch
+from . import programs
+
+WIDEST_HEAD = 128
+BIAS_SPLITS = 16  # partial sums of the bias gradient, to fill the GPU
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: haat_arch.Windows, scale: float
+) -> Tensor:
+    runs_here = q.is_cuda or programs.INTERPRETED
+    if not runs_here or q.shape[-1] > WIDEST_HEAD or q.dtype == torch.float64:
+        return haat_arch.attend(q, k, v, bias, windows, scale)
+    return forward(q, k, v, bias.to(q.dtype), windows.masks, windows.kind, scale)[0]
+
+
+def constants(pixels: int, width: int, itemsize: int, masked: bool) -> dict[str, Any]:
+    """The compile-time arguments. Blocks are smaller where a row takes more shared memory."""
+    lanes = max(16, triton.next_power_of_2(width))
+    block = min(64 if lanes * itemsize <= 256 else 32, max(16, triton.next_power_of_2(pixels)))
+    return {"N": pixels, "D": width, "LANES": lanes, "BLOCK": block, "MASKED": masked}
+
+
+def _arguments(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, masks: Tensor | None, kind: Tensor, scale: float
+) -> tuple[list[Any], dict[str, Any], int]:
+    """What every program takes first, its constants, and the number of blocks in a window."""
+    _, heads, pixels, width = q.shape
+    fixed = constants(pixels, width, q.element_size(), masks is not None)
+    masks = bias if masks is None else masks.contiguous().expand(-1, pixels, -1)
+    views = []
+    for x in q, k, v:  # read where the projection left them
+        x = x if x.stride(3) == 1 else x.contiguous()
+        views += [x, *x.stride()[:3]]
+    shared = [bias.contiguous(), masks, *masks.stride()[:2], kind.contiguous(), scale, heads]
+    return [*views, *shared], fixed, triton.cdiv(pixels, fixed["BLOCK"])
+
+
+def _like(q: Tensor) -> Tensor:
+    """An empty [G, A, N, D] laid out as [G, N, A, D], the order that the projections use."""
+    windows, heads, pixels, width = q.shape
+    return q.new_empty(windows, pixels, heads, width).transpose(1, 2)
+
+
+def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _like(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+@torch.library.custom_op("haat::attention", mutates_args=())
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, masks: Tensor | None, kind: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """The output, and the log of each query's softmax denominator."""
+    shared, fixed, blocks = _arguments(q, k, v, bias, masks, kind, scale)
+    out, log_sum = _forward_outputs(q)
+    with torch.cuda.device_of(q):
+        programs.forward[(len(q) * q.shape[1], blocks)](*shared, out, log_sum, **fixed)
+    return out, log_sum
+
+
+@torch.library.custom_op("haat::attention_backward", mutates_args=())
+def backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor,
+    masks: Tensor | None,
+    kind: Tensor,
+    scale: float,
+    out: Tensor,
+    log_sum: Tensor,
+    d_out: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    shared, fixed, blocks = _arguments(q, k, v, bias, masks, kind, scale)
+    windows, heads = q.shape[:2]
+    d_out = d_out.transpose(1, 2).contiguous().transpose(1, 2)
+    shared += [d_out, log_sum, (d_out.float() * out).sum(-1).contiguous()]
+    dq, dk, dv = _like(q), _like(q), _like(q)
+    splits = min(BIAS_SPLITS, windows)
+    d_bias = bias.new_empty(splits, *bias.shape, dtype=torch.float32)
+    with torch.cuda.device_of(q):
+        programs.backward_kv[(windows * heads, blocks)](*shared, dk, dv, **fixed)
+        programs.backward_q[(windows * heads, blocks)](*shared, dq, **fixed)
+        programs.backward_bias[(splits * heads, blocks, blocks)](
+            *shared, d_bias, windows, splits, **fixed
+        )
+    return dq, dk, dv, d_bias.sum(0).to(bias.dtype)
+
+
+def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
+    ctx.save_for_backward(*inputs[:-1], *output)
+    ctx.scale = inputs[-1]
+
+
+def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple:
+    *inputs, out, log_sum = ctx.saved_tensors
+    return *backward(*inputs, ctx.scale, out, log_sum, d_out), None, None, None
+
+
+forward.register_fake(_forward_outputs)
+forward.register_autograd(_differentiate, setup_context=_remember)
+backward.register_fake(
+    lambda q, k, v, bias, *_: (_like(q), _like(q), _like(q), bias.new_empty(bias.shape))
+)

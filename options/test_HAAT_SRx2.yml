@@ -1,0 +1,50 @@
+# Scores the result of train_HAAT_SRx2.yml on Set5 and Set14, one image at a time:
+#   basicsr test -opt options/test_HAAT_SRx2.yml
+name: test_HAAT_SRx2
+model_type: SRModel
+scale: 2
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  # Written by `haat prepare test`: see datasets/README.md.
+  # For LR files named as DIV2K's are (babyx2.png), add filename_tmpl: '{}x2'.
+  test_1:
+    name: Set5
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set5/HR_x2
+    dataroot_lq: datasets/Set5/LR_x2
+    io_backend: {type: disk}
+  test_2:
+    name: Set14
+    type: PairedImageDataset
+    dataroot_gt: datasets/Set14/HR_x2
+    dataroot_lq: datasets/Set14/LR_x2
+    io_backend: {type: disk}
+
+network_g:
+  type: HAAT
+  upscale: 2
+  embed_dim: 180
+  num_groups: 6
+  num_heads: 6
+  window_size: 16
+  grid_heads: 3
+  window_heads: 2
+  squeeze_factor: 16
+  use_checkpoint: false
+
+path:
+  pretrain_network_g: experiments/train_HAAT_SRx2/models/net_g_latest.pth
+  param_key_g: params_ema
+
+val:
+  save_img: true
+  suffix: ~
+  metrics:
+    # Y channel, border = scale: the protocol of the figures in the paper's Table 1.
+    psnr_y: {type: calculate_psnr, crop_border: 2, test_y_channel: true}
+    ssim_y: {type: calculate_ssim, crop_border: 2, test_y_channel: true}
+    # RGB, border = 2 x scale: the protocol that the paper's text describes.
+    psnr_rgb: {type: calculate_psnr, crop_border: 4, test_y_channel: false}
+    ssim_rgb: {type: calculate_ssim, crop_border: 4, test_y_channel: false}

@@ -1,0 +1,65 @@
+# The bundled tiny-x2, fine-tuned from tiny-x4, on one device. docs/model-card.md gives the data.
+# Needs this package's `basicsr train`; stock BasicSR has no Muon.
+name: train_tiny_x2
+model_type: SRModel
+scale: 2
+num_gpu: auto
+manual_seed: 0
+
+datasets:
+  train:
+    name: small
+    type: PairedImageDataset
+    dataroot_gt: datasets/small/HR.lmdb
+    dataroot_lq: datasets/small/LR_x2.lmdb
+    io_backend: {type: lmdb}
+    gt_size: 64
+    use_hflip: true
+    use_rot: true
+    batch_size_per_gpu: 8
+    num_worker_per_gpu: 0
+  val:
+    name: held
+    type: PairedImageDataset
+    dataroot_gt: datasets/held/HR_x2
+    dataroot_lq: datasets/held/LR_x2
+    io_backend: {type: disk}
+
+network_g:
+  type: HAAT
+  upscale: 2
+  embed_dim: 64
+  num_groups: 2
+  num_heads: 2
+  window_size: 8
+  growth: 16
+  grid_region: 32
+  grid_heads: 1
+  window_heads: 1
+  squeeze_factor: 8
+  drop_path_rate: 0
+  upsampler: pixelshuffledirect
+  bicubic_skip: true
+
+path:
+  pretrain_network_g: experiments/train_tiny_x4/models/net_g_best.pth
+
+train:
+  total_iter: 3000
+  warmup_iter: 50
+  ema_decay: 0.99
+  optim_g: {type: Muon, lr: !!float 1.5e-3, weight_decay: 0.02, nesterov: true}
+  scheduler: {type: CosineAnnealingRestartLR, periods: [3000], eta_min: !!float 2e-5}
+  pixel_opt: {type: L1Loss}
+  bf16: true  # on a CPU without bf16 instructions, false is much faster
+
+val:
+  val_freq: 500
+  metrics:
+    psnr_y: {type: calculate_psnr, crop_border: 2, test_y_channel: true}
+
+logger:
+  print_freq: 100
+  save_checkpoint_freq: 500
+  keep_checkpoints: 2
+  use_tb_logger: true

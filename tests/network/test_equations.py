@@ -1,0 +1,136 @@
+"""The network against the literal transcription, and each fast path against the plain one."""
+
+import random
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from haat_arch import haat_arch as arch
+from tests.helpers import SMALL, small_net
+from tests.network.reference import Reference
+
+
+def expected(net, settings, x):
+    reference = Reference(dict(net.named_parameters()), {"upscale": 2, **SMALL, **settings})
+    return torch.stack([reference(image) for image in x])
+
+
+def gradients(y, net, x):
+    probe = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
+    return torch.autograd.grad((y * probe).sum(), [x, *net.parameters()])
+
+
+@pytest.mark.parametrize("size", [(8, 8), (4, 20), (13, 10), (1, 1), (2, 9)])
+def test_values_and_gradients(size):
+    net = small_net(num_groups=2).double()
+    x = torch.rand(2, 3, *size, dtype=torch.float64, requires_grad=True)
+    ours, theirs = net(x), expected(net, {"num_groups": 2}, x)
+    assert_close(ours, theirs, atol=1e-10, rtol=0)
+    assert_close(gradients(ours, net, x), gradients(theirs, net, x), atol=1e-8, rtol=1e-8)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_settings_and_sizes(seed):
+    pick = random.Random(seed).choice
+    interval = pick([1, 2, 3, 4])
+    settings = {
+        "upscale": pick([1, 2, 3, 4, 8]),
+        "in_chans": pick([1, 3, 4]),
+        "embed_dim": pick([8, 12, 20]),
+        "num_heads": pick([1, 2, 3, 6]),
+        "window_size": pick([2, 4, 6]),
+        "growth": pick([1, 4, 7]),
+        "mlp_ratio": pick([0.7, 1.5, 2]),
+        "grid_interval": interval,
+        "grid_region": interval * pick([1, 2, 3, 100]),
+        "grid_heads": pick([1, 3]),
+        "img_range": pick([1, 255.0]),
+        "hgab": pick([True, True, False]),
+        "upsampler": pick(["pixelshuffle", "pixelshuffledirect"]),
+        "bicubic_skip": pick([True, False]),
+    }
+    net = small_net(seed, **settings).double()
+    x = torch.rand(pick([1, 3]), net.in_chans, pick(range(1, 15)), pick(range(1, 15))).double()
+    with torch.no_grad():
+        assert_close(net(x), expected(net, settings, x), atol=1e-9, rtol=0)
+
+
+@pytest.fixture
+def smallest_chunks(monkeypatch):
+    def chunks(count, numbers_each, device, least=1):
+        step = 3 if least == 1 else 5
+        cut = [slice(start, start + step) for start in range(0, count, step)]
+        return [slice(0, None)] if torch.is_grad_enabled() else cut
+
+    monkeypatch.setattr(arch, "chunks", chunks)
+
+
+@pytest.mark.parametrize("scale", arch.SCALES)
+def test_chunks_and_strips_are_exact(scale, smallest_chunks):
+    net, x = small_net(upscale=scale).double(), torch.rand(2, 3, 19, 9).double()
+    with torch.no_grad():
+        assert_close(net(x), expected(net, {"upscale": scale}, x), atol=1e-10, rtol=0)
+
+
+def test_real_chunk_sizes_give_the_one_chunk_result():
+    net, x = small_net(), torch.rand(1, 3, 150, 301)
+    with torch.no_grad():
+        assert len(arch.chunks(150, 304 * 12, x.device, least=24)) > 1
+        chunked = net(x)
+    assert_close(chunked, net(x), atol=1e-4, rtol=0)
+
+
+def test_float32_paths_with_a_chunked_backward(smallest_chunks):
+    net, x = small_net(), torch.rand(2, 3, 13, 10, requires_grad=True)
+    exact, x64 = small_net().double(), x.detach().double().requires_grad_()
+    ours, theirs = net(x), expected(exact, {}, x64)
+    assert_close(ours, theirs.float(), atol=1e-4, rtol=0)
+    for got, wanted in zip(gradients(ours, net, x), gradients(theirs, exact, x64), strict=True):
+        assert (got - wanted).norm() <= 1e-4 * wanted.norm()
+
+
+def test_checkpointing_changes_no_gradient():
+    x, results = torch.rand(4, 3, 8, 8, requires_grad=True), []
+    for flag in False, True:
+        net = small_net(num_groups=2, drop_path_rate=0.9, use_checkpoint=flag).train()
+        torch.manual_seed(0)
+        results.append(gradients(net(x), net, x))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("how", ["autocast", "weights"])
+def test_bf16(how):
+    net, x = small_net(), torch.rand(2, 3, 9, 14)
+    wanted = net(x)
+    if how == "weights":
+        got = net.bfloat16()(x.bfloat16())
+    else:
+        with torch.autocast("cpu", torch.bfloat16):
+            got = net(x)
+    assert got.dtype == (torch.bfloat16 if how == "weights" else torch.float32)
+    assert 0 < (got - wanted).norm() < 0.03 * wanted.norm()
+    got.sum().backward()
+    assert all(p.grad.isfinite().all() for p in net.parameters())
+
+
+def test_compiles_whole_and_serves_new_sizes():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph.forward
+
+    net = small_net()
+    compiled = torch.compile(net, backend=backend, fullgraph=True)
+    with torch.no_grad():
+        for size in (21, 26), (30, 19), (37, 41), (50, 23), (18, 33), (61, 62):
+            x = torch.rand(1, 3, *size)
+            assert_close(compiled(x), net(x), atol=1e-4, rtol=0)
+    assert len(graphs) <= 3  # the first size, then small and large ones: convolutions differ
+
+
+def test_a_training_step_compiles_whole():
+    net, x = small_net(use_checkpoint=True).train(), torch.rand(2, 3, 8, 12, requires_grad=True)
+    compiled = torch.compile(net, backend="aot_eager", fullgraph=True, dynamic=False)
+    assert_close(gradients(compiled(x), net, x), gradients(net(x), net, x), atol=1e-3, rtol=1e-3)

@@ -1,0 +1,32 @@
+"""The Triton attention: on a GPU if there is one, and otherwise under Triton's interpreter."""
+
+import pytest
+import torch
+
+from tests.helpers import ROOT, python
+
+triton = pytest.importorskip("triton")
+
+
+def test_values_and_gradients_match_the_plain_path():
+    interpret = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+    output = python("-m", "benchmarks.check", cwd=ROOT, env=interpret)
+    assert output.count("ok ") >= 5 and "FAILED" not in output
+
+
+@pytest.mark.parametrize("name", ["forward", "backward_kv", "backward_q", "backward_bias"])
+def test_compiles_for_hopper(name, monkeypatch, tmp_path):
+    from triton.backends.compiler import GPUTarget
+
+    from haat_arch.kernels import attention, programs
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    program, fixed = getattr(programs, name), attention.constants(256, 128, 2, True)
+    types = dict.fromkeys(["q", "k", "v", "bias", "out", "d_out", "dq", "dk", "dv"], "*bf16")
+    types |= dict.fromkeys(["masks", "log_sum", "delta", "d_bias"], "*fp32")
+    types |= {"kind": "*i64", "scale": "fp32"} | dict.fromkeys(fixed, "constexpr")
+    signature = {argument: types.get(argument, "i32") for argument in program.arg_names}
+    source = triton.compiler.ASTSource(program, signature, fixed)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    assert compiled.asm["cubin"] and "mma" in compiled.asm["ptx"]
+    assert compiled.metadata.shared <= 227 * 1024
