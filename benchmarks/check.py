@@ -14,7 +14,6 @@ from torch import Tensor
 
 from haat_arch import haat_arch as arch
 from haat_arch import kernels
-from haat_arch.devices import tf32
 from haat_arch.kernels.attention import attend
 
 CPU = torch.device("cpu")
@@ -83,9 +82,9 @@ def main() -> bool:
     networks = [(True, True, DTYPES[-1])]
     if DEVICE != CPU:
         networks += [(triton, False, dtype) for triton in (False, True) for dtype in DTYPES]
-    with tf32(False):
-        results = [check_attention(*case, dtype) for case in cases for dtype in DTYPES]
-        return all(results + [check_network(*case) for case in networks])
+    torch.backends.cudnn.allow_tf32 = False
+    results = [check_attention(*case, dtype) for case in cases for dtype in DTYPES]
+    return all(results + [check_network(*case) for case in networks])
 
 
 if __name__ == "__main__":

@@ -25,10 +25,11 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 SCALES = (1, 2, 3, 4, 8)
 DIV2K_MEAN = (0.4488, 0.4371, 0.4040)
+RECOMPUTE_ABOVE = 2**22  # numbers in all groups' maps, for which training would keep 1.5 GB
 FORMAT_VERSION = 1
 SAVED_SETTINGS = ("grid_interval", "grid_region", "img_range", "bicubic_skip")  # no shape has them
 
@@ -130,7 +131,7 @@ def chunks(count: int, numbers_each: int, device: torch.device, least: int = 1) 
     """
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return [slice(0, None)]
-    budget = 2**18 * torch.get_num_threads() if device.type == "cpu" else 2**24
+    budget = 2**19 * torch.get_num_threads() if device.type == "cpu" else 2**24
     step = max(least, budget // numbers_each)
     return [slice(start, start + step) for start in range(0, max(count, 1), step)]
 
@@ -152,7 +153,7 @@ def map_windows(
     return out[:-1]
 
 
-# The two primitives that take nearly all the time
+# The primitives that take nearly all the time and memory
 
 
 def eager_cpu(x: Tensor) -> bool:
@@ -173,42 +174,55 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     )
 
 
+def masked(bias: Tensor, windows: Windows) -> Tensor:
+    """The bias [A, N, N] with each window's mask: [G or 1, A, N, N]."""
+    if windows.masks is None:
+        return bias[None]
+    return bias + windows.masks.to(bias.dtype)[windows.kind, None]
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: Windows, scale: float) -> Tensor:
     """softmax(scale q k^T + bias + mask) v, for q, k, v [G, A, N, D] and a bias [A, N, N]."""
-    bias = bias.to(q.dtype)[None]
-    if windows.masks is not None:
-        bias = bias + windows.masks.to(q.dtype)[windows.kind, None]
+    bias = bias.to(q.dtype)
     if eager_cpu(q) and bias.requires_grad:
-        return LeanAttention.apply(q, k, v, bias, scale)
-    return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+        return LeanAttention.apply(q, k, v, bias, windows, scale)
+    return F.scaled_dot_product_attention(q, k, v, masked(bias, windows), scale=scale)
 
 
 class LeanAttention(torch.autograd.Function):
     """PyTorch's fused CPU attention, with the bias gradient that it lacks. Keeps no scores."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
-        out = F.scaled_dot_product_attention(q, k, v, bias.detach(), scale=scale)
-        ctx.save_for_backward(q, k, v, bias, out)
-        ctx.scale = scale
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: Windows, scale: float
+    ) -> Tensor:
+        out = attend(q, k, v, bias.detach(), windows, scale)
+        ctx.save_for_backward(q, k, v, out, bias)
+        ctx.windows, ctx.scale = windows, scale
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
-        *qkv, bias, out = ctx.saved_tensors
-        dq, dk, dv = (torch.empty_like(out) for _ in qkv)
-        d_bias = torch.zeros_like(bias, dtype=torch.promote_types(out.dtype, torch.float32))
-        for which in chunks(len(out), bias[0].numel() // 2, out.device):
-            own = which if len(bias) > 1 else slice(None)
-            q, k, v, o, do = (x[which].contiguous() for x in (*qkv, out, d_out))
-            weights = ((q * ctx.scale) @ k.mT).add_(bias[own]).softmax(-1)
-            d_scores = (do @ v.mT).sub_((do * o).sum(-1, keepdim=True)).mul_(weights)
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, bias = ctx.saved_tensors
+        dq, dk, dv = (torch.empty_like(d_out) for _ in range(3))
+        d_bias = torch.zeros_like(bias, dtype=torch.promote_types(bias.dtype, torch.float32))
+        for which in chunks(len(d_out), bias.numel(), bias.device):
+            q, k, v, out, do = (x[which].contiguous() for x in (*saved, d_out))
+            scores = ((q * ctx.scale) @ k.mT).add_(masked(bias, ctx.windows.part(which)))
+            weights = scores.softmax(-1)
+            d_scores = (do @ v.mT).sub_((do * out).sum(-1, keepdim=True)).mul_(weights)
             dq[which] = d_scores @ k * ctx.scale
             dk[which] = d_scores.mT @ q * ctx.scale
             dv[which] = weights.mT @ do
-            d_bias[own] += d_scores.sum_to_size(d_bias[own].shape)
-        return dq, dk, dv, d_bias, None
+            d_bias += d_scores.sum(0)
+        return dq, dk, dv, d_bias, None, None
+
+
+def keep_attention() -> Any:
+    """Checkpointing that recomputes all but the attention, which is the costly part on a CPU."""
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    return create_selective_checkpoint_contexts([attention])
 
 
 # Layers
@@ -308,7 +322,7 @@ class OffsetBias(nn.Sequential):
         super().__init__(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), last)
 
     def forward(self, windows: Windows) -> Tensor:  # -> [A, N, N]
-        offsets = windows.offsets.to(next(self.parameters()).dtype)
+        offsets = windows.offsets.to(self[0].weight.dtype)
         return position_bias(super().forward(offsets.sign() * offsets.abs().log1p()), windows)
 
 
@@ -376,12 +390,10 @@ class DenseLayer(nn.Module):
         weight, fc2 = self.transition.weight, self.mlp.fc2
         folded = weight @ fc2.weight, weight @ fc2.bias
 
-        def mlp(x: Tensor) -> Tensor:
-            return linear(self.mlp.hidden(self.norm2(x)), *folded)
-
         def layer(x: Tensor, part: Windows) -> Tensor:
             x = x + drop_attention(attention(self.norm1(x), part), part)
-            return linear(x, weight, self.transition.bias) + drop_mlp(mlp(x), part)
+            mlp = linear(self.mlp.hidden(self.norm2(x)), *folded)
+            return linear(x, weight, self.transition.bias) + drop_mlp(mlp, part)
 
         return map_windows(layer, windows, *maps)
 
@@ -600,10 +612,12 @@ class HAAT(nn.Module):
         )
         # Under autocast, the running sum of the blocks stays in the weights' precision.
         x = self.norm_first(rearrange(f0, "b c h w -> (b h w) c").to(self.mean.dtype))
+        large = eager_cpu(x) and x.numel() * len(self.groups) > RECOMPUTE_ABOVE
+        keep = {} if self.use_checkpoint else {"context_fn": keep_attention}
         for group in self.groups:
             for block in group.children():
-                if self.use_checkpoint and torch.is_grad_enabled():
-                    x = checkpoint(block, x, layout, use_reentrant=False)
+                if torch.is_grad_enabled() and (self.use_checkpoint or large):
+                    x = checkpoint(block, x, layout, use_reentrant=False, **keep)
                 else:
                     x = block(x, layout)
         return self.norm_last(x).view(*shape, -1).permute(0, 3, 1, 2)

@@ -53,7 +53,7 @@ for _tag, _pattern in {
 }.items():
     Loader.add_implicit_resolver(f"{TAG}{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 Loader.add_constructor(f"{TAG}int", lambda _, node: int(node.value.replace("_", "")))
-Loader.add_constructor(f"{TAG}map", lambda loader, node: loader.construct_mapping(node))
+Loader.add_constructor(f"{TAG}map", Loader.construct_mapping)  # type: ignore[arg-type]
 
 
 def parse(text: str | bytes, source: str) -> Any:

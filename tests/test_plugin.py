@@ -83,7 +83,8 @@ def test_other_hosts_and_none():
 import sys, torch, alone, basicsr.models.haat_arch
 assert "haat_arch" not in sys.modules
 import neosr.archs.haat_arch
-print({k: v.__module__ for k, v in sys.modules["neosr.utils.registry"].ARCH_REGISTRY._obj_map.items()})
+entries = sys.modules["neosr.utils.registry"].ARCH_REGISTRY._obj_map
+print({name: cls.__module__ for name, cls in entries.items()})
 import traiNNer, haat_arch.haat_arch, traiNNer.archs.haat_arch
 found = sys.modules["traiNNer.utils.registry"].ARCH_REGISTRY._obj_map["haat"]
 print(found.__module__, list(found(scale=3, num_groups=1)(torch.rand(1, 3, 16, 16)).shape))"""

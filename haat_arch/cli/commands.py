@@ -29,9 +29,11 @@ def prepare(args: Namespace) -> None:
 
 
 def upscale(args: Namespace) -> None:
+    from ..devices import keep_freed_memory
     from ..inference.arrays import Upscaler
     from ..inference.batch import plan, upscale_files
 
+    keep_freed_memory()
     jobs = plan(args.inputs, args.out, args.format)
     upscaler = Upscaler(args.model, args.scale, args.tile, args.device, args.precision)
     upscale_files(jobs, upscaler, args.overwrite)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -61,13 +62,14 @@ class Upscaler:
             raise UserError(f"precision must be auto, fp32 or bf16, got {precision!r}")
         if tile is not None and tile < 1:
             raise UserError(f"tile must be positive, got {tile}")
-        if model is None and (model := f"tiny-x{scale or 4}") not in BUNDLED:
-            raise UserError(f"no x{scale} model is bundled, only {', '.join(BUNDLED)}")
         if isinstance(model, torch.nn.Module):
             self.net = model.to(pick_device(device)) if device else model
         else:
-            self.net = (_load_bundled if model in BUNDLED else load)(
-                model, device=pick_device(device)
+            name = f"tiny-x{scale or 4}" if model is None else os.fspath(model)
+            if model is None and name not in BUNDLED:
+                raise UserError(f"no x{scale} model is bundled, only {', '.join(BUNDLED)}")
+            self.net = (_load_bundled if name in BUNDLED else load)(
+                name, device=pick_device(device)
             )
         if scale not in (None, self.net.upscale):
             raise UserError(f"the scale is {scale}, but the model is x{self.net.upscale}")

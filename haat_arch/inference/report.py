@@ -37,7 +37,9 @@ def quoted(result: Result) -> dict[str, tuple[float, ...]]:
     """The paper's figures, if this is the whole of Set5 or Set14."""
     columns = {("set5", 5): slice(0, 2), ("set14", 14): slice(2, 4)}
     which = columns.get((result.dataset.lower(), len(result.images)))
-    return {name: row[which] for name, row in TABLE_1.get(result.scale, {}).items() if which}
+    if which is None:
+        return {}
+    return {name: row[which] for name, row in TABLE_1.get(result.scale, {}).items()}
 
 
 def as_tables(results: Sequence[Result], per_image: bool = False) -> str:

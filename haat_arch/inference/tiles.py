@@ -23,14 +23,14 @@ class Span(NamedTuple):
     trim: int  # left to the next tile
 
     def weights(self, scale: int) -> np.ndarray:
-        """How far each kept output pixel replaces the tile before: a ramp mid-way in the overlap."""
+        """How far each kept output pixel replaces the tile before: a ramp in mid-overlap."""
         at = (np.arange((self.stop - self.trim - self.start) * scale, dtype="f4") + 0.5) / scale
         return ((at / self.shared - 3 / 8) * 4).clip(0, 1) if self.shared else np.ones_like(at)
 
 
 def alignment(net: HAAT) -> int:
     """Tiles that start on multiples of this have the whole image's windows and grid regions."""
-    has_regions = "hgab" in net.groups[0] and net.grid_region <= LARGEST_ALIGNED_REGION
+    has_regions = hasattr(net.groups[0], "hgab") and net.grid_region <= LARGEST_ALIGNED_REGION
     return math.lcm(net.window_size, net.grid_region if has_regions else 1)
 
 

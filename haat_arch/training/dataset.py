@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from pathlib import Path
 from typing import Any
 
 import lmdb
@@ -64,8 +65,8 @@ class CheckedPairs(PairedImageDataset):
                     data = transaction.get(name.encode())
                     image = imfrombytes(data) if data else None
             else:
-                data = np.fromfile(name, np.uint8)
-                image = imfrombytes(data) if data.size else None
+                content = Path(name).read_bytes()
+                image = imfrombytes(content) if content else None
         except (OSError, lmdb.Error) as error:
             raise UserError(f"{label}: {error}") from error
         if image is None or image.shape[:2] != size:

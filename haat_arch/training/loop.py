@@ -33,11 +33,10 @@ def train(args: Namespace, root: Path) -> None:
     keep_freed_memory()
     with ExitStack() as stack:
         stack.enter_context(ranks.joined(opt, args.launcher))
-        path = None if opt["rank"] else stack.enter_context(RunFolder(opt).claimed(notes))
-        path = ranks.gather(path)[0]
+        path = ranks.from_first(lambda: stack.enter_context(RunFolder(opt).claimed(notes)))
         fresh = {"iter": 0, "samples": 0, "fixed": resume.fixed_options(opt)}
         state = resume.prepare(opt, path) if path else fresh
-        opt.setdefault("manual_seed", ranks.gather(random.randrange(2**31))[0])
+        opt.setdefault("manual_seed", ranks.from_first(lambda: random.randrange(2**31)))
         stack.enter_context(logs.log_to_file(opt, notes))
         stack.enter_context(tf32(opt["train"].get("tf32", True)))
         trainer = Trainer(opt, state, stack.enter_context(logs.tensorboard(opt)))

@@ -16,7 +16,7 @@ _NOT_FROM_TORCH = ("Muon", "Optimizer", "LBFGS", "SparseAdam")
 
 
 def find_optimizer(name: Any, where: str = "type") -> Callable[..., torch.optim.Optimizer]:
-    from_torch = {
+    from_torch: dict[str, Any] = {
         key: value
         for key, value in vars(torch.optim).items()
         if inspect.isclass(value) and key not in _NOT_FROM_TORCH

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -60,6 +60,19 @@ def gather(value: Value) -> list[Value]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def from_first(function: Callable[[], Value]) -> Value:
+    """Call a function on rank 0 alone. Every rank gets its result, or its UserError."""
+    outcome: Any = None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            outcome = function()
+        except UserError as error:
+            outcome = error
+    if isinstance(outcome := gather(outcome)[0], UserError):
+        raise outcome
+    return outcome
 
 
 def average(values: torch.Tensor) -> list[float]:

@@ -120,9 +120,9 @@ class Checker:
         self.warnings: list[str] = []
 
     def check(self, opt: Options, training: bool) -> None:
-        model_type = opt.get("model_type")
-        model = _registered(registry.MODEL_REGISTRY, model_type, "model_type") if model_type else 0
-        extra = _keys_read_by(model) if model and model_type != "SRModel" else set()
+        model_type, extra = opt.get("model_type") or "SRModel", set()
+        if model_type != "SRModel":
+            extra = _keys_read_by(_registered(registry.MODEL_REGISTRY, model_type, "model_type"))
         required = ["name", "model_type", "scale", "datasets", "network_g"]
         self.section(opt, "", SECTIONS[""], required + ["train"] * training, extra)
         for name, rules in SECTIONS.items():

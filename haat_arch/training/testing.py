@@ -24,9 +24,8 @@ def test(args: Namespace, root: Path) -> dict[str, dict[str, float] | None]:
         raise UserError(f"{args.opt}: path:pretrain_network_g must name the weights to test")
     locate(weights)
     with ranks.joined(opt, args.launcher):
-        if opt["rank"] == 0 and Path(opt["path"]["visualization"]).exists():
-            mkdir_and_rename(opt["path"]["visualization"])  # earlier pictures are kept
-        ranks.gather(None)
+        pictures = opt["path"]["visualization"]  # those of an earlier test are moved aside
+        ranks.from_first(lambda: any(Path(pictures).glob("*")) and mkdir_and_rename(pictures))
         with logs.log_to_file(opt, notes):
             set_random_seed(opt.get("manual_seed", 0))
             datasets = [make_dataset(settings) for settings in opt["datasets"].values()]

@@ -84,7 +84,7 @@ def _unwrapped(model: Reliable) -> Iterator[None]:
 
 def _run(model: Reliable, batch: dict[str, Any], strict: bool) -> dict[str, np.ndarray]:
     """The output and the original as BasicSR's metrics take them; nothing if it is not finite."""
-    vars(model).pop("gt", None)
+    model.__dict__.pop("gt", None)
     model.feed_data(batch)
     model.test()
     visuals, source = model.get_current_visuals(), batch["lq_path"][0]

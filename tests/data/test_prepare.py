@@ -101,9 +101,8 @@ def test_refusals(haat, monkeypatch):
     haat(*PREPARE, fails="src")
     write_rgb(Path("src/a.png"), photo())
     haat(*PREPARE, "--patch", 50, fails="multiple of 12")
-    monkeypatch.setattr(
-        shutil, "disk_usage", lambda _, usage=shutil.disk_usage("."): usage._replace(free=9)
-    )
+    nearly_full = shutil.disk_usage(".")._replace(free=9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
     haat(*PREPARE, fails="GB free")
     assert visible() == []
 

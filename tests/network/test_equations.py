@@ -90,13 +90,17 @@ def test_float32_paths_with_a_chunked_backward(smallest_chunks):
         assert (got - wanted).norm() <= 1e-4 * wanted.norm()
 
 
-def test_checkpointing_changes_no_gradient():
-    x, results = torch.rand(4, 3, 8, 8, requires_grad=True), []
+@pytest.mark.parametrize("automatic", [False, True])
+def test_recomputing_changes_no_gradient(automatic, monkeypatch):
+    x, results, calls = torch.rand(4, 3, 8, 8, requires_grad=True), [], []
     for flag in False, True:
-        net = small_net(num_groups=2, drop_path_rate=0.9, use_checkpoint=flag).train()
+        net = small_net(num_groups=2, drop_path_rate=0.9, use_checkpoint=flag and not automatic)
+        monkeypatch.setattr(arch, "RECOMPUTE_ABOVE", 0 if flag and automatic else 2**22)
+        net.groups[0].sdrcb.register_forward_pre_hook(lambda *_, flag=flag: calls.append(flag))
         torch.manual_seed(0)
-        results.append(gradients(net(x), net, x))
+        results.append(gradients(net.train()(x), net, x))
     assert_close(*results)
+    assert calls == [False, True, True]
 
 
 @pytest.mark.parametrize("how", ["autocast", "weights"])

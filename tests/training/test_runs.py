@@ -40,7 +40,7 @@ def test_a_resumed_run_is_bit_identical(train, extra):
     train("train:total_iter=2", *extra)
     train("datasets:train:num_worker_per_gpu=1", *extra, resume=True)
     assert_same(saved(), saved("whole"))
-    assert not torch.equal(*(next(iter(saved(step=n)["params"].values())) for n in (2, 6)))
+    assert not torch.equal(*(saved(step=n)["params"]["conv_first.weight"] for n in (2, 6)))
     if extra is GAN:
         assert_same(saved(label="d"), saved("whole", label="d"))
 

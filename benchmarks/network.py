@@ -1,0 +1,178 @@
+"""HAAT against spandrel's DRCT and HAT: inference and training, each in a process of its own.
+
+Needs torch, einops and spandrel; steps through BasicSR are added where it is installed.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from haat_arch import haat_arch, kernels
+
+from .common import PEERS, header, isolated, machine, network, peak_bytes, row, timed
+
+SIZES = ["64x64", "128x128", "203x117", "256x256", "512x512", "640x480", "1920x1080"]
+
+
+class Variant(NamedTuple):
+    name: str
+    bf16: bool = False  # a peer also gets its masks cached
+    compiled: bool = False
+    triton: bool = False
+
+    def __str__(self) -> str:
+        extras = [key for key, on in zip(self._fields[1:], self[1:], strict=True) if on]
+        return ", ".join([self.name, *extras])
+
+
+def variants(device: str, compiled: bool) -> list[Variant]:
+    if device == "cpu":
+        return [Variant(name) for name in ("HAAT", *PEERS)]
+    tuned = [Variant("HAAT", True), Variant("HAAT", True, triton=True)]
+    tuned += [Variant(name, True) for name in PEERS]
+    again = [variant._replace(compiled=True) for variant in tuned] if compiled else []
+    return [*tuned, *again, Variant("DRCT")]
+
+
+def measure(variant: Variant, device: str, shape: tuple[int, int, int], training: bool) -> dict:
+    """Time a forward pass, or a whole step of Adam on an L1 loss."""
+    batch, height, width = shape
+    net = network(variant.name, cache_masks=variant.bf16).to(device).train(training)
+    if variant.triton:
+        kernels.enable(net)
+    x = torch.rand(batch, 3, height, width, device=device)
+    if variant.name in PEERS:  # they take only multiples of the window
+        x = F.pad(x, (0, -width % 16, 0, -height % 16), "reflect")
+    torch.backends.cudnn.benchmark = True
+    cast = torch.autocast(device, torch.bfloat16, enabled=variant.bf16)
+    if variant.compiled:
+        cast(torch.no_grad()(net))(x)  # fills the peers' cache of masks
+        torch.cuda.reset_peak_memory_stats()
+    forward = cast(torch.compile(net, dynamic=False) if variant.compiled else net)
+    optimizer = torch.optim.Adam(net.parameters(), 1e-5, fused=variant.bf16) if training else None
+
+    def call() -> None:
+        with torch.set_grad_enabled(training):
+            y = forward(x)
+        if optimizer:
+            optimizer.zero_grad()
+            (y.float() - 0.5).abs().mean().backward()
+            optimizer.step()
+
+    first, seconds = timed(call)
+    return {"seconds": seconds, "first": first, "bytes": peak_bytes(device)}
+
+
+def matrix_rate(device: str) -> dict:
+    """FLOP/s of a large product, by the faster of the two routes that the network knows."""
+    side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
+    x = torch.randn(1, side, side, device=device, dtype=dtype)
+    routes = {"F.linear": lambda: F.linear(x, x[0]), "ours": lambda: haat_arch.linear(x, x[0])}
+    return {name: 2 * side**3 / timed(route, 1)[1] for name, route in routes.items()}
+
+
+def our_flops(height: int, width: int) -> int:
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        haat_arch.HAAT().eval()(torch.empty(1, 3, height, width))
+    return counter.get_total_flops()
+
+
+def compare(job: str, results: dict[str, dict], best_seconds: float | None = None) -> None:
+    """Print rows, with ratios to the first. `best_seconds` is what the matrix rate allows."""
+    ours = next(iter(results.values()))
+    for label, got in results.items():
+        if not (got and ours):
+            row(job, label, "out of memory", *[""] * 5)
+            continue
+        share = f"{best_seconds / got['seconds']:.0%}" if best_seconds and "HAAT" in label else ""
+        figures = f"{got['seconds']:.3f}", f"{got['seconds'] / ours['seconds']:.2f}"
+        memory = f"{got['bytes'] / 1e9:.2f}", f"{got['bytes'] / ours['bytes']:.1f}"
+        compiling = f"{got['first'] - got['seconds']:.0f}" if "compiled" in label else ""
+        row(job, label, *figures, *memory, share, compiling)
+
+
+def run(args: Namespace) -> dict[str, dict[str, dict]]:
+    device, everything = args.device, {}
+    rates = isolated(matrix_rate, device)
+    print(machine(device))
+    print("Matrix products:", ", ".join(f"{k} {v / 1e9:,.0f} GFLOP/s" for k, v in rates.items()))
+    header("Job", "Network", "s", "x ours", "Peak GB", "x ours", "Of matrix rate", "Compile s")
+    for size in args.sizes:
+        width, height = map(int, size.split("x"))
+        everything[size] = results = {}
+        for variant in variants(device, args.compile):
+            if variant.name == "HAAT" or width * height <= args.peer_pixels:
+                results[str(variant)] = isolated(
+                    measure, variant, device, (1, height, width), False
+                )
+        compare(size, results, our_flops(height, width) / max(rates.values()))
+
+    for batch in args.batches:
+        job = f"step, batch {batch}"
+        if device == "cuda":
+            everything[job] = {
+                str(variant): isolated(measure, variant, device, (batch, 64, 64), True)
+                for variant in variants(device, args.compile)
+            }
+            compare(job, everything[job], 3 * batch * our_flops(64, 64) / max(rates.values()))
+        if args.basicsr and importlib.util.find_spec("basicsr"):
+            from .steps import measure_steps
+
+            everything[job := f"basicsr train, batch {batch}"] = results = {}
+            for name in "HAAT", *PEERS:
+                with tempfile.TemporaryDirectory() as folder:
+                    results[name] = isolated(measure_steps, name, device, batch, Path(folder))
+            compare(job, results, 3 * batch * our_flops(64, 64) / max(rates.values()))
+    return everything
+
+
+def plot(results: dict[str, dict[str, dict]], path: Path) -> None:
+    import matplotlib.pyplot as plt
+
+    sizes = {
+        job: int(job.split("x")[0]) * int(job.split("x")[1]) for job in results if job[0].isdigit()
+    }
+    figure, (speed, memory) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
+    for label in results[min(sizes, key=sizes.__getitem__)]:
+        points = sorted(
+            (n, results[job][label]) for job, n in sizes.items() if results[job].get(label)
+        )
+        pixels = [n for n, _ in points]
+        speed.semilogx(pixels, [got["seconds"] / n * 1e6 for n, got in points], "o-", label=label)
+        memory.semilogx(pixels, [got["bytes"] / 1e9 for _, got in points], "o-")
+    speed.set(xlabel="input pixels", ylabel="microseconds a pixel", ylim=(0, None))
+    memory.set(xlabel="input pixels", ylabel="peak memory, GB", ylim=(0, None))
+    speed.legend()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = ArgumentParser(description=__doc__)
+    add, gpu = parser.add_argument, torch.cuda.is_available()
+    add("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
+    add("--sizes", nargs="*", default=SIZES, metavar="WxH")
+    add("--batches", nargs="*", type=int, default=[4, 16] if gpu else [1, 2])
+    add("--peer-pixels", type=int, default=640 * 480, help="larger inputs run HAAT only")
+    add("--no-compile", dest="compile", action="store_false", help="on CUDA, skip torch.compile")
+    add("--no-basicsr", dest="basicsr", action="store_false", help="skip steps through BasicSR")
+    add("--json", type=Path)
+    add("--plot", type=Path)
+    args = parser.parse_args()
+    results = run(args)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    if args.plot:
+        plot(results, args.plot)
+
+
+if __name__ == "__main__":
+    main()
