@@ -9,6 +9,7 @@ import re
 import resource
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -31,7 +32,9 @@ def network(name: str, cache_masks: bool = False) -> torch.nn.Module:
 
     shared: dict[str, Any] = {"upscale": 4, "upsampler": "pixelshuffle", "window_size": 16}
     shared |= {"embed_dim": 180, "depths": [6] * 6, "num_heads": [6] * 6, "mlp_ratio": 2}
-    net = {"DRCT": DRCT, "HAT": HAT}[name](**shared)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        net = {"DRCT": DRCT, "HAT": HAT}[name](**shared)
     masks: dict[tuple, torch.Tensor] = {}
     for module in net.modules() if cache_masks else ():
         if build := getattr(module, "calculate_mask", None):

@@ -101,8 +101,8 @@ def compare(job: str, results: dict[str, dict], best_seconds: float | None = Non
 
 
 def run(args: Namespace) -> dict[str, dict[str, dict]]:
-    device, everything = args.device, {}
-    rates = isolated(matrix_rate, device)
+    everything: dict[str, dict[str, dict]] = {}
+    rates = isolated(matrix_rate, device := args.device)
     print(machine(device))
     print("Matrix products:", ", ".join(f"{k} {v / 1e9:,.0f} GFLOP/s" for k, v in rates.items()))
     header("Job", "Network", "s", "x ours", "Peak GB", "x ours", "Of matrix rate", "Compile s")

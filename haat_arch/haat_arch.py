@@ -49,8 +49,8 @@ class Windows(NamedTuple):
     offsets: Tensor  # [offsets, 2] every (down, right) step within a window
 
     def part(self, which: slice) -> Windows:
-        source, target, image, kind, *shared = self
-        return Windows(source[which], target[which], image[which], kind[which], *shared)  # type: ignore[arg-type]
+        own = self.source[which], self.target[which], self.image[which], self.kind[which]
+        return Windows(*own, self.masks, self.pairs, self.offsets)
 
 
 class Layout(NamedTuple):
@@ -78,6 +78,7 @@ def partition(
     source = torch.where(padding, images * (height * width), rows)
     target = torch.where(padding, batch * height * width, rows)
 
+    # Numbered row by row in the (2 ny - 1) x (2 nx - 1) table, offsets subtract as places do.
     ny, nx = ys.shape[1], xs.shape[1]
     dy, dx = (torch.arange(1 - n, n, device=ys.device) for n in (ny, nx))
     place = cross(dy[None, ny - 1 :] * (2 * nx - 1), dx[None, nx - 1 :])[0]
@@ -322,7 +323,7 @@ class OffsetBias(nn.Sequential):
         super().__init__(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), last)
 
     def forward(self, windows: Windows) -> Tensor:  # -> [A, N, N]
-        offsets = windows.offsets.to(self[0].weight.dtype)
+        offsets = windows.offsets.to(self[0].weight)  # type: ignore[arg-type]
         return position_bias(super().forward(offsets.sign() * offsets.abs().log1p()), windows)
 
 
@@ -487,9 +488,9 @@ class Upsampler(nn.Sequential):
         strips = []
         for rows in chunks(x.shape[2], x[:, :, 0].numel(), x.device, least=24):
             top = max(rows.start - self.HALO, 0)
-            y = super().forward(x[:, :, top : rows.stop and rows.stop + self.HALO])
-            end = rows.stop and (rows.stop - top) * self.scale
-            strips.append(y[:, :, (rows.start - top) * self.scale : end])
+            bottom = rows.stop and rows.stop + self.HALO  # None in a chunk that is the whole
+            y = super().forward(x[:, :, top:bottom])[:, :, (rows.start - top) * self.scale :]
+            strips.append(y[:, :, : rows.stop and (rows.stop - rows.start) * self.scale])
         return torch.cat(strips, 2)
 
 
@@ -567,8 +568,8 @@ class HAAT(nn.Module):
         self.grid_interval, self.grid_region = grid_interval, grid_region
         self.img_range, self.bicubic_skip = img_range, bicubic_skip
         self.use_checkpoint = use_checkpoint
-        mean = torch.tensor(DIV2K_MEAN if in_chans == 3 else [0.0], dtype=torch.float64)
-        self.register_buffer("mean", mean.float().view(-1, 1, 1), persistent=False)
+        mean = torch.tensor(DIV2K_MEAN if in_chans == 3 else [0.0])
+        self.register_buffer("mean", mean.view(-1, 1, 1), persistent=False)
 
         self.conv_first, self.norm_first = conv3x3(in_chans, embed_dim), nn.LayerNorm(embed_dim)
         self.groups = nn.ModuleList()
@@ -613,7 +614,7 @@ class HAAT(nn.Module):
         # Under autocast, the running sum of the blocks stays in the weights' precision.
         x = self.norm_first(rearrange(f0, "b c h w -> (b h w) c").to(self.mean.dtype))
         large = eager_cpu(x) and x.numel() * len(self.groups) > RECOMPUTE_ABOVE
-        keep = {} if self.use_checkpoint else {"context_fn": keep_attention}
+        keep: Any = {} if self.use_checkpoint else {"context_fn": keep_attention}
         for group in self.groups:
             for block in group.children():
                 if torch.is_grad_enabled() and (self.use_checkpoint or large):

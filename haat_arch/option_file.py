@@ -53,7 +53,7 @@ for _tag, _pattern in {
 }.items():
     Loader.add_implicit_resolver(f"{TAG}{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 Loader.add_constructor(f"{TAG}int", lambda _, node: int(node.value.replace("_", "")))
-Loader.add_constructor(f"{TAG}map", Loader.construct_mapping)  # type: ignore[arg-type]
+Loader.add_constructor(f"{TAG}map", Loader.construct_mapping)
 
 
 def parse(text: str | bytes, source: str) -> Any:
@@ -75,8 +75,11 @@ def parse(text: str | bytes, source: str) -> Any:
     try:
         return unshare(yaml.load(text, Loader))
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}") from error
+        mark, where, near = error.problem_mark, "", ""
+        if mark and mark.buffer and mark.pointer is not None:  # a repr shows tabs and odd spaces
+            where = f", line {mark.line + 1}"
+            near = f", near {mark.buffer[max(mark.pointer - 50, 0) : mark.pointer + 10]!r}"
+        raise UserError(f"{source}{where}: {error.problem}{near}") from error
     except yaml.reader.ReaderError as error:
         raise UserError(f"{source}: not UTF-8 text, at position {error.position}") from error
     except (KeyError, RecursionError, TypeError, ValueError) as error:

@@ -99,6 +99,7 @@ class Upscaler:
         (height, width, channels), scale = pixels.shape, self.net.upscale
         if self.net.in_chans not in (1, 3, channels):
             raise UserError(f"the model takes {self.net.in_chans} channels, not {channels}")
+        tiles.check_region(self.net, height, width)
         shape = height * scale, width * scale, channels + spare_channels
         size = int(np.prod(shape)) * np.dtype(dtype).itemsize
         if size > free_memory(torch.device("cpu")) / 2:

@@ -10,7 +10,7 @@ from typing import Any
 from .evaluate import Result, Scores, mean
 
 # Table 1 of the HAAT paper: PSNR and SSIM on Set5, then on Set14.
-TABLE_1 = {
+TABLE_1: dict[int, dict[str, tuple[float, ...]]] = {
     2: {
         "HAAT": (38.74, 0.9645, 34.97, 0.9287),
         "DRCT": (38.72, 0.9646, 34.96, 0.9287),
@@ -35,11 +35,10 @@ KEYS = ("psnr_y", "ssim_y", "psnr_rgb", "ssim_rgb")
 
 def quoted(result: Result) -> dict[str, tuple[float, ...]]:
     """The paper's figures, if this is the whole of Set5 or Set14."""
-    columns = {("set5", 5): slice(0, 2), ("set14", 14): slice(2, 4)}
-    which = columns.get((result.dataset.lower(), len(result.images)))
-    if which is None:
+    at = {("set5", 5): 0, ("set14", 14): 2}.get((result.dataset.lower(), len(result.images)))
+    if at is None:
         return {}
-    return {name: row[which] for name, row in TABLE_1.get(result.scale, {}).items()}
+    return {name: row[at : at + 2] for name, row in TABLE_1.get(result.scale, {}).items()}
 
 
 def as_tables(results: Sequence[Result], per_image: bool = False) -> str:

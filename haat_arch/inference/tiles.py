@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import UserError
 from ..haat_arch import HAAT
 
 OVERLAP = 64  # input pixels
 LARGEST_ALIGNED_REGION = 256
+LARGEST_GROUP = 96**2  # pixels that attend to each other
 WORKSPACE = 2**29  # bytes for one chunk's temporaries, whatever the size of the image
 
 
@@ -59,6 +61,14 @@ def bytes_per_pixel(net: HAAT) -> int:
     blocks = 4.5 * net.embed_dim + 4 * growth + 32
     output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
     return int(4 * max(blocks, output))
+
+
+def check_region(net: HAAT, height: int, width: int) -> None:
+    """Grid-MSA's memory is quadratic in the area of a region, so a huge one is refused."""
+    area = min(net.grid_region, height) * min(net.grid_region, width)
+    if hasattr(net.groups[0], "hgab") and area > LARGEST_GROUP * net.grid_interval**2:
+        side = math.isqrt(LARGEST_GROUP) * net.grid_interval
+        raise UserError(f"grid_region {net.grid_region} is too large here; the limit is {side}")
 
 
 def fitting_tile(net: HAAT, height: int, width: int, free: int) -> int | None:

@@ -141,3 +141,8 @@ def test_drct_and_wrong_arguments(run):
     assert read_rgb("upscaled/a.bmp").shape == (15, 12, 3)
     run("a.png", "--scale", 4, fails="the model is x3")
     run("a.png", "--device", "abacus", fails="abacus")
+
+
+def test_a_huge_grid_region_is_refused():
+    with pytest.raises(UserError, match="the limit is 192"):
+        upscale(photo(200, 200), small_net(grid_region=4096))
