@@ -5,7 +5,11 @@ from pathlib import Path
 
 from ..errors import UserError
 
-SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp", ".gif")
+SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
+    # There may be no decoder for these. Listed, they are reported rather than passed over.
+    *(".avif", ".heic", ".heif", ".jxl", ".jp2", ".ppm", ".pgm"),
+)
 
 
 def is_image_name(name: str) -> bool:

@@ -157,7 +157,7 @@ class Trainer:
             )
             if scores is None:
                 return False
-            if scores and self.folder and dataset is self.val_sets[0]:
-                first = float(next(iter(scores.values())))
+            if scores and self.step and self.folder and dataset is self.val_sets[0]:
+                first = next(iter(scores.values()))
                 self.folder.keep_if_best(self.model, self.step, dataset.opt["name"], first)
         return True

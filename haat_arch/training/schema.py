@@ -174,6 +174,8 @@ class Checker:
                 found = _registered(registry.DATASET_REGISTRY, dataset["type"], f"{where}:type")
                 extra = _keys_read_by(found)
             self.section(dataset, f"{where}:", DATASET, needs, extra)
+            backend = dataset.get("io_backend", {}).get("type", "disk")
+            _require(backend, f"{where}:io_backend:type", _one_of("disk", "lmdb", "memcached"))
             if dataset.get("gt_size", 0) % opt["scale"]:
                 raise UserError(f"{where}:gt_size must be a multiple of scale ({opt['scale']})")
         if not datasets or (training and "train" not in datasets):

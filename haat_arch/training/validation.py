@@ -37,7 +37,8 @@ def validate(
     name, settings = dataset.opt["name"], model.opt["val"]
     if type(model).nondist_validation is not SRModel.nondist_validation:  # video models and such
         model.validation(DataLoader(dataset), step or 0, board, settings["save_img"])
-        return getattr(model, "metric_results", {})
+        results = getattr(model, "metric_results", {})
+        return {key: float(value) for key, value in results.items() if isinstance(value, float)}
 
     rows: dict[int, dict[str, float]] = {}
     mine = range(model.opt["rank"], len(dataset), model.opt["world_size"])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import pyvips
 from PIL import Image, ImageCms, ImageOps
 
 from haat_arch.data.images import Picture, distinct_names, read_picture, write_picture
@@ -96,3 +97,12 @@ def test_names_never_collide(seed):
     pool = [Path(s + x) for s in ("a", "A", "a_png", "a_png_2", "b/a") for x in (".png", ".jpg")]
     paths = random.Random(seed).choices(pool, k=seed % 9 + 1)
     assert len({name.lower() for name in distinct_names(paths)}) == len(paths)
+
+
+def test_cmyk_goes_through_its_profile():
+    wanted = photo(9, 13) // 2 + 64
+    pyvips.Image.new_from_array(wanted, interpretation="srgb").icc_transform("cmyk").tiffsave(
+        "a.tif"
+    )
+    picture = read_picture(Path("a.tif"))
+    assert picture.icc is None and np.abs(picture.pixels.astype(int) - wanted).mean() < 4

@@ -29,6 +29,7 @@ from tests.training.runs import assert_same, log, saved
         ("ema_decay=0.9", ["under 'train:'"]),
         ("datasets:train:gt_size=15", ["gt_size"]),
         ("datasets:train=~", ["datasets:train is missing"]),
+        ("datasets:train:io_backend:type=lmbd", ["io_backend:type", "lmdb"]),
         ("name=../elsewhere", ["name"]),
         ("num_gpu=1", ["num_gpu"]),
         ("scale", ["key=value"]),
