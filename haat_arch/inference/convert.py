@@ -30,6 +30,7 @@ def convert(model: str, out: Path, scale: int | None, add_hgab: bool, overwrite:
         require_extra("onnx", "onnxscript", "onnxruntime")
         from .export import checked_onnx
 
+        print("Exporting and checking; a full-size network takes minutes", flush=True)
         data, error = checked_onnx(net)
         with atomic_write(out) as file:
             file.write(data)
