@@ -70,6 +70,7 @@ def differences(one, other):
 
 BY_SCALE = {"scale", "upscale", "dataroot_gt", "dataroot_lq", "crop_border"}
 FINE_TUNED = {"pretrain_network_g", "total_iter", "milestones", "lr"}
+TINY_FINE_TUNED = {"gt_size", "pretrain_network_g", "total_iter", "periods", "lr"}
 RELATIVES = {
     "train_HAAT_SRx2": ("train_HAAT_SRx4", BY_SCALE | {"gt_size"}),
     "train_HAAT_SRx3": ("train_HAAT_SRx4", BY_SCALE | {"gt_size"}),
@@ -79,6 +80,9 @@ RELATIVES = {
     "train_HAAT_SRx4_from_x2": ("train_HAAT_SRx4", FINE_TUNED),
     "train_HAAT_SRx4_from_DRCT": ("train_HAAT_SRx4", FINE_TUNED),
     "train_HAAT-L_SRx4": ("train_HAAT_SRx4", {"num_groups"}),
+    "train_HAAT_SRx4_muon": ("train_HAAT_SRx4", {"type", "lr", "weight_decay", "betas"}),
+    "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
+    "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
     "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"accumulate", "batch_size_per_gpu"}),
 }
 
