@@ -1,0 +1,56 @@
+"""The trained weights: their output, and what the other ways of running them cost."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from haat_arch import load, upscale
+from haat_arch.checkpoint import BUNDLED, locate
+from haat_arch.data.bicubic import shrink
+from haat_arch.inference.evaluate import bicubic
+from tests.helpers import photo, psnr, read_rgb, write_rgb
+
+PINNED = {
+    "tiny-x2": [0.06472, 0.66581, 0.75573, 0.33986],
+    "tiny-x3": [0.78997, -0.09461, 0.16129, 0.33798],
+    "tiny-x4": [0.64113, 0.63903, 0.82113, 0.33302],
+}
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_output_is_pinned(name):
+    net = load(name)
+    with torch.no_grad():
+        y = net((torch.arange(3 * 9 * 11) * 37 % 101 / 100).view(1, 3, 9, 11))
+    assert [*y[0, :, 5, 7].tolist(), y.std().item()] == pytest.approx(PINNED[name], abs=2e-4)
+    assert sum(p.numel() for p in net.parameters()) <= 1e6 and locate(name).stat().st_size <= 4e6
+    assert all(group.hgab.norm1.weight.abs().max() > 0.01 for group in net.groups)
+
+
+@pytest.mark.parametrize("scale", [2, 3, 4])
+def test_the_default_beats_bicubic(haat, scale):
+    original = photo(120, 120)
+    small = write_rgb(Path("a.png"), shrink(original, scale))
+    haat("upscale", small, *["--scale", scale] * (scale != 4))
+    baseline = psnr(bicubic(read_rgb(small), scale), original)
+    assert psnr(read_rgb("upscaled/a.png"), original) > baseline + 1
+
+
+@pytest.mark.parametrize(("how", "cost"), [({"tile": 32}, 0.02), ({"precision": "bf16"}, 0.01)])
+def test_tiles_and_bf16_cost_next_to_nothing(how, cost):
+    original = photo(512, 512)
+    whole, other = (upscale(shrink(original, 4), **way) for way in ({}, how))
+    assert psnr(other, original) == pytest.approx(psnr(whole, original), abs=cost)
+    assert 0 < np.abs(other.astype(int) - whole).max() <= 6
+
+
+def test_onnx(haat):
+    haat("convert", "tiny-x4", "a.onnx")
+    session = onnxruntime.InferenceSession("a.onnx", providers=["CPUExecutionProvider"])
+    assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
+    x = torch.tensor(np.stack([photo(45, 70, seed) for seed in range(2)])).permute(0, 3, 1, 2) / 255
+    got = session.run(None, {"input": x.numpy()})[0]
+    torch.testing.assert_close(torch.from_numpy(got), load("tiny-x4")(x), atol=1e-4, rtol=0)
