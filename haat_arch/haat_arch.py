@@ -170,9 +170,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
     image = x.contiguous()[None].permute(0, 3, 1, 2)
     # Dilation does nothing to a 1x1 kernel, but selects oneDNN on a single thread too.
-    return (
-        F.conv2d(image, weight[:, :, None, None], bias, dilation=2).permute(0, 2, 3, 1).squeeze(0)
-    )
+    image = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)
+    return image.permute(0, 2, 3, 1).squeeze(0)
 
 
 def masked(bias: Tensor, windows: Windows) -> Tensor:
@@ -336,15 +335,13 @@ class GridAttention(Attention):
         self.bias1, self.bias2 = OffsetBias(heads), OffsetBias(heads)
 
     def forward(self, x: Tensor, windows: Windows) -> Tensor:  # all of F [T, C] -> [T, C / 2]
-        to_qkv, to_g, project = (
-            self.into_heads(self.qkv),
-            self.into_heads(self.g),
-            self.from_heads(),
-        )
+        to_qkv, to_g = self.into_heads(self.qkv), self.into_heads(self.g)
+        project = self.from_heads()
         bias1, bias2 = self.bias1(windows), self.bias2(windows)
 
         def attention(f: Tensor, part: Windows) -> Tensor:
-            (q, k, v), (g,) = to_qkv(f.chunk(2, -1)[1]), to_g(f)
+            _, f_g = f.chunk(2, -1)
+            (q, k, v), (g,) = to_qkv(f_g), to_g(f)
             v = self.attend(g, k, v, bias1, part, self.scale)
             return project(self.attend(q, g, v, bias2, part, self.scale))
 
@@ -567,7 +564,7 @@ class HAAT(nn.Module):
         self.in_chans, self.embed_dim, self.window_size = in_chans, embed_dim, window_size
         self.grid_interval, self.grid_region = grid_interval, grid_region
         self.img_range, self.bicubic_skip = img_range, bicubic_skip
-        self.use_checkpoint = use_checkpoint
+        self.growth, self.use_checkpoint = growth, use_checkpoint
         mean = torch.tensor(DIV2K_MEAN if in_chans == 3 else [0.0])
         self.register_buffer("mean", mean.view(-1, 1, 1), persistent=False)
 

@@ -57,8 +57,7 @@ def spans(length: int, tile: int, unit: int) -> list[Span]:
 
 def bytes_per_pixel(net: HAAT) -> int:
     """A bound on the peak memory for each input pixel, in the blocks or after them."""
-    growth = net.state_dict()["groups.0.sdrcb.layers.0.transition.bias"].numel()
-    blocks = 4.5 * net.embed_dim + 4 * growth + 32
+    blocks = 4.5 * net.embed_dim + 4 * net.growth + 32
     output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
     return int(4 * max(blocks, output))
 
