@@ -34,16 +34,17 @@ def agree(label: str, got: list[Tensor], wanted: list[Tensor], dtype: torch.dtyp
     return worst < TOLERANCE[dtype]
 
 
-def check_attention(label: str, cut: Callable, width: int, dtype: torch.dtype) -> bool:
-    count, pixels = cut(CPU).source.shape
+def check_attention(
+    label: str, shape: tuple[int, int, int], partition: Callable, width: int, dtype: torch.dtype
+) -> bool:
+    blank = torch.zeros(*shape, 1)
+    count, pixels, _ = partition(blank).cut(blank).shape
     inputs = [torch.randn(count, pixels, 3, 2, width), torch.randn(2, pixels, pixels)]
 
     def run(function: Callable, device: torch.device, precision: torch.dtype) -> list[Tensor]:
         qkv, bias = (x.to(dtype).to(device, precision).requires_grad_() for x in inputs)
-        windows = cut(device)
-        out = function(*qkv.permute(2, 0, 3, 1, 4), bias, windows, width**-0.5)
-        used = windows.target < windows.target.max() + (label != "grid")
-        return with_gradients(out * used[:, None, :, None], [qkv, bias])
+        out = function(*qkv.permute(2, 0, 3, 1, 4), bias, partition(blank.to(device)))
+        return with_gradients(out, [qkv, bias])
 
     wanted = run(arch.attend, CPU, torch.float64)
     return agree(f"{label} attention, width {width}", run(attend, DEVICE, dtype), wanted, dtype)
@@ -74,10 +75,10 @@ def check_network(triton: bool, compiled: bool, dtype: torch.dtype) -> bool:
 def main() -> bool:
     torch.manual_seed(0)
     cases = [
-        ("plain", lambda device: arch.square_windows((1, 16, 16), 16, 0, device), 32),
-        ("shifted", lambda device: arch.square_windows((1, 20, 20), 10, 5, device), 56),
-        ("many windows", lambda device: arch.square_windows((5, 4, 4), 2, 1, device), 8),
-        ("grid", lambda device: arch.grid_windows((1, 8, 14), 2, 10, device), 128),
+        ("plain", (1, 16, 16), lambda x: arch.square_windows(x, 16), 30),
+        ("shifted", (1, 20, 20), lambda x: arch.square_windows(x, 10, shifted=True), 53),
+        ("many windows", (5, 4, 4), lambda x: arch.square_windows(x, 2, shifted=True), 8),
+        ("grid", (1, 8, 14), lambda x: arch.grid_windows(x, 2, 10), 122),
     ]
     networks = [(True, True, DTYPES[-1])]
     if DEVICE != CPU:

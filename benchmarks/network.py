@@ -5,6 +5,7 @@ Needs torch, einops and spandrel; steps through BasicSR are added where it is in
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import json
 import tempfile
@@ -76,8 +77,11 @@ def matrix_rate(device: str) -> dict:
     """FLOP/s of a large product, by the faster of the two routes that the network knows."""
     side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
     x = torch.randn(1, side, side, device=device, dtype=dtype)
-    routes = {"F.linear": lambda: F.linear(x, x[0]), "ours": lambda: haat_arch.linear(x, x[0])}
-    return {name: 2 * side**3 / timed(route, 1)[1] for name, route in routes.items()}
+    rates = {}
+    for name, route in ("F.linear", contextlib.nullcontext()), ("ours", haat_arch.fast_linear(x)):
+        with route:
+            rates[name] = 2 * side**3 / timed(lambda: F.linear(x, x[0]), 1)[1]
+    return rates
 
 
 def our_flops(height: int, width: int) -> int:

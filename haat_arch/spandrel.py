@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import checkpoint
+from .checkpoint.loading import build, choose_blueprint
+from .checkpoint.settings import is_haat
+from .checkpoint.weights import State, Weights
 from .errors import require_extra
 
 
@@ -15,10 +17,11 @@ def install(*, ignore_duplicates: bool = True) -> list[Any]:
 
     class HAATArch(spandrel.Architecture):
         def __init__(self) -> None:
-            super().__init__(id="HAAT", detect=checkpoint.is_haat)
+            super().__init__(id="HAAT", detect=is_haat)
 
-        def load(self, state_dict: checkpoint.State) -> spandrel.ImageModelDescriptor:
-            net = checkpoint.build(state_dict, "the state dict")
+        def load(self, state_dict: State) -> spandrel.ImageModelDescriptor:
+            weights = Weights(state_dict, "the state dict")
+            net: Any = build(choose_blueprint(weights), weights)
             return spandrel.ImageModelDescriptor(
                 net,
                 net.state_dict(),

@@ -8,7 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from haat_arch import HAAT, load
+from haat_arch.checkpoint.files import write_file
 from haat_arch.errors import UserError
+from haat_arch.haat_arch import BRANCHES
 from tests.helpers import randomise, small_drct, small_net
 
 
@@ -27,6 +29,7 @@ def test_any_network_is_rebuilt_from_its_state_dict(seed):
         grid_interval=pick([1, 2, 4]),
         img_range=pick([0.3, 255]),
         hgab=pick([True, False]),
+        branches=[name for name in BRANCHES if pick([True, False])],
         upsampler=pick(["pixelshuffle", "pixelshuffledirect"]),
         bicubic_skip=pick([True, False]),
     )
@@ -66,6 +69,11 @@ def test_containers(make, prefix):
     torch.save(state, "bare.pth")
     torch.save({"params": {}, "params_ema": state}, "both.pth")
     safetensors.torch.save_file(state, "flat.safetensors")
+    torch.save({"epoch": 3, "state_dict": state}, "loop.pth")
+    torch.save(torch.optim.swa_utils.AveragedModel(net).state_dict(), "averaged.pth")
+    ema = {f"ema_model.{key}": value for key, value in net.state_dict().items()}
+    online = {f"online_model.{key}": value * 0 for key, value in net.state_dict().items()}
+    torch.save({"step": torch.tensor(9), **online, **ema}, "ema_pytorch.pth")
     for name in os.listdir():
         assert_close(load(name)(x), net(x), atol=1e-4, rtol=0)
 
@@ -125,3 +133,22 @@ def test_missing_and_damaged_files(name):
     Path(name).write_text("<html>Quota exceeded</html>")
     with pytest.raises(UserError, match=name):
         load(name)
+
+
+@pytest.mark.parametrize("name", ["a.pth", "a.safetensors"])
+def test_a_zeroed_page_is_noticed(name):
+    write_file({"params": small_net().state_dict()}, Path(name))
+    load(name)
+    data = Path(name).read_bytes()
+    at = data.index(small_net().upsampler[2].weight.detach().numpy().tobytes())
+    Path(name).write_bytes(data[:at] + bytes(4096) + data[at + 4096 :])
+    with pytest.raises(UserError, match=f"{name}: damaged.*checksum"):
+        load(name)
+
+
+def test_weights_without_their_settings_are_not_guessed_at():
+    net, x = small_net(bicubic_skip=True, img_range=2), torch.rand(1, 3, 8, 8)
+    torch.save(dict(net.named_parameters()), "a.pth")
+    with pytest.raises(UserError, match=r"img_range, bicubic_skip, grid_interval.*--opt"):
+        load("a.pth")
+    assert torch.equal(load("a.pth", bicubic_skip=True, img_range=2, grid_interval=2)(x), net(x))

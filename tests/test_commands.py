@@ -23,8 +23,8 @@ def test_flops_count_attention_and_grow_with_the_area():
     def flops(side, window):
         return count_flops(small_net(hgab=False, window_size=window).to("meta"), 3, side, side)
 
-    padded_widths = 16 + 24 + 32 + 32 + 32
-    assert flops(16, 8) - flops(16, 4) == 16 * 16 * 4 * (64 - 16) * padded_widths
+    widths = 12 + 17 + 22 + 27 + 32
+    assert flops(16, 8) - flops(16, 4) == 16 * 16 * 4 * (64 - 16) * widths
     assert flops(48, 4) - flops(16, 4) == (flops(32, 4) - flops(16, 4)) * 8 / 3
 
 

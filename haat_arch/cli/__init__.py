@@ -22,6 +22,10 @@ def basicsr_main(argv: Sequence[str] | None = None) -> int:
 def _run(parser: ArgumentParser, argv: Sequence[str] | None) -> int:
     args = parser.parse_args(argv)
     try:
+        if getattr(args, "imports", None):
+            from ..checkpoint.blueprint import import_networks
+
+            import_networks(args.imports)
         getattr(commands, args.command)(args)
     except (UserError, OSError) as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)

@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from argparse import Namespace
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..inference.networks import Model
 
 
 def train(args: Namespace) -> None:
@@ -29,18 +33,18 @@ def prepare(args: Namespace) -> None:
 
 
 def upscale(args: Namespace) -> None:
-    from ..devices import keep_freed_memory
+    from ..devices import keep_freed_memory, pick_device
     from ..inference.arrays import Upscaler
     from ..inference.batch import plan, upscale_files
 
     keep_freed_memory()
     jobs = plan(args.inputs, args.out, args.format)
-    upscaler = Upscaler(args.model, args.scale, args.tile, args.device, args.precision)
+    net = None if args.model is None else _model(args).open()
+    upscaler = Upscaler(net, args.scale, args.tile, pick_device(args.device), args.precision)
     upscale_files(jobs, upscaler, args.overwrite)
 
 
 def evaluate(args: Namespace) -> None:
-    from ..checkpoint import load
     from ..devices import pick_device
     from ..inference.arrays import Upscaler
     from ..inference.evaluate import evaluate
@@ -49,7 +53,7 @@ def evaluate(args: Namespace) -> None:
     upscaler, scale, label = None, args.scale or 4, Path(args.model).name
     if args.model != "bicubic":
         overrides = {"grid_region": args.grid_region} if args.grid_region else {}
-        net = load(args.model, device=pick_device(args.device), **overrides)
+        net = _model(args).open(**overrides).to(pick_device(args.device))
         upscaler = Upscaler(net, args.scale, args.tile, None, args.precision, args.self_ensemble)
         scale, label = net.upscale, label + " (self-ensemble)" * args.self_ensemble
     results = evaluate(upscaler, label, args.folders, scale, args.save, args.sheet, args.overwrite)
@@ -59,13 +63,13 @@ def evaluate(args: Namespace) -> None:
 def convert(args: Namespace) -> None:
     from ..inference.convert import convert
 
-    convert(args.model, args.out, args.scale, args.add_hgab, args.overwrite)
+    convert(_model(args), args.out, args.scale, args.add_hgab, args.overwrite)
 
 
 def info(args: Namespace) -> None:
     from ..inference.info import describe
 
-    print(describe(args.model, args.size))
+    print(describe(_model(args), args.size))
 
 
 def init(args: Namespace) -> None:
@@ -78,3 +82,9 @@ def demo(args: Namespace) -> None:
     from ..demo import run_demo
 
     run_demo(args.folder, args.steps)
+
+
+def _model(args: Namespace) -> Model:
+    from ..inference.networks import Model
+
+    return Model(args.model, args.opt, imported=bool(args.imports))

@@ -32,11 +32,13 @@ def haat_parser() -> ArgumentParser:
     add("out", metavar="OUT", type=Path)
     add("--scale", type=int, choices=SCALES, help="a starting point for training at this scale")
     add("--add-hgab", action="store_true", help="add identity HGABs to a DRCT")
+    _add_network(add)
     _add_overwrite(add)
 
     add = _command(commands, "info", "show a network's settings, parameters and FLOPs")
     add("model", metavar="MODEL", help=f"{MODEL}, or an option file")
     add("--size", type=_positive, default=64, help="side of the input for the FLOPs (64)")
+    _add_network(add)
 
     add = _command(commands, "init", "write options/ and datasets/ into a folder")
     add("folder", metavar="DIR", type=Path, nargs="?", default=Path())
@@ -55,6 +57,16 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise ArgumentTypeError(f"must be a positive whole number, got {text!r}")
     return int(text)
+
+
+def _add_import(add: Any) -> None:
+    summary = "a file or module that registers a network"
+    add("--import", dest="imports", action="append", default=[], metavar="FILE", help=summary)
+
+
+def _add_network(add: Any) -> None:
+    _add_import(add)
+    add("--opt", "-opt", type=Path, metavar="FILE", help="build this recipe's network_g")
 
 
 def _add_overwrite(add: Any) -> None:
@@ -76,6 +88,7 @@ def _add_basicsr(commands: Any) -> None:
         add("--debug", action="store_true", help="log every step; save and validate every 8")
         add("--force_yml", nargs="+", action="extend", default=[], metavar="KEY:KEY=VALUE")
         add("--local_rank", "--local-rank", help=SUPPRESS)  # LOCAL_RANK says the same
+        _add_import(add)
 
 
 def _add_upscale(commands: Any) -> None:
@@ -85,6 +98,7 @@ def _add_upscale(commands: Any) -> None:
     add("--model", help=f"{MODEL} (tiny-x4)")
     add("--scale", type=int, choices=SCALES, help="picks the bundled model")
     add("--format", choices=["png", "tiff", "webp", "jpg", "bmp"], help="in a folder (png)")
+    _add_network(add)
     _add_device(add, "auto")
     _add_overwrite(add)
 
@@ -100,6 +114,7 @@ def _add_evaluate(commands: Any) -> None:
     add("--grid-region", type=_positive, metavar="N", help="side of Grid-MSA's regions")
     add("--save", type=Path, metavar="DIR", help="write the outputs here")
     add("--sheet", type=Path, metavar="FILE", help="write a comparison of zoomed crops")
+    _add_network(add)
     _add_device(add, "fp32")
     _add_overwrite(add)
 

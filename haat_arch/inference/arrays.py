@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..checkpoint import BUNDLED, PathLike, load
+from ..checkpoint.files import BUNDLED, PathLike
+from ..checkpoint.loading import load
 from ..devices import free_memory, has_fast_bf16, pick_device, tf32
 from ..errors import UserError
 from ..haat_arch import HAAT
@@ -73,7 +74,7 @@ class Upscaler:
             )
         if scale not in (None, self.net.upscale):
             raise UserError(f"the scale is {scale}, but the model is x{self.net.upscale}")
-        self.device, self.unit = self.net.mean.device, tiles.alignment(self.net)
+        self.device, self.unit = next(self.net.parameters()).device, tiles.alignment(self.net)
         self.tile = tile and tiles.round_up(tile, self.unit)
         self.precision, self.views = precision, 8 if self_ensemble else 1
         self.progress: Callable[[float], object] = lambda share: None
@@ -124,7 +125,7 @@ class Upscaler:
         if len(boxes) > 1:
             self.notify(f"{len(boxes)} tiles (--tile {tile})")
         automatic = self.precision == "auto" and top == 255 and has_fast_bf16(self.device)
-        blocks = [block for group in net.groups for block in group.children()]
+        blocks = list(getattr(net, "groups", [net]))
         share = 1 / (len(boxes) * len(blocks) * self.views)
 
         def report(*_: object) -> None:
@@ -163,7 +164,7 @@ class Upscaler:
     def _view(self, x: Tensor, view: int) -> Tensor:
         flips = [axis for axis in (1, 2) if view & axis]
         x = x.flip(flips) if flips else x
-        x = (x.mT if view & 4 else x).to(self.net.mean.dtype)
+        x = (x.mT if view & 4 else x).to(next(self.net.parameters()).dtype)
         if len(x) == self.net.in_chans:
             y = self.net(x[None])[0]
         elif len(x) == 1:

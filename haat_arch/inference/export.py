@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import logging
 import warnings
+from typing import Any
 
 import onnxruntime
 import torch
 
 from ..errors import UserError
-from ..haat_arch import HAAT
 
 TOLERANCE = 1e-3  # a quarter of an 8-bit level
 
 
-def checked_onnx(net: HAAT) -> tuple[bytes, float]:
+def checked_onnx(net: Any) -> tuple[bytes, float]:
     """The model, and its largest difference from PyTorch at sizes that were not traced."""
     window = net.window_size
-    region = min(net.grid_region, 64)
+    region = min(getattr(net, "grid_region", 1), 64)
     # torch.export fixes any count that is 1 in the example, so it has several of everything.
     side = 2 * max(window, region)
     example = torch.zeros(2, net.in_chans, side + window + 3, side + 2 * window + 5)

@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from .. import checkpoint
-from ..errors import UserError
-from ..haat_arch import HAAT
-from ..option_file import read_options
+from ..checkpoint.blueprint import Blueprint
+from ..checkpoint.loading import build
+from ..checkpoint.settings import read_settings
+from ..checkpoint.weights import read_weights
+from .networks import Model, adapt
 
 
 def count_flops(net: torch.nn.Module, channels: int, height: int, width: int) -> int:
@@ -20,25 +21,25 @@ def count_flops(net: torch.nn.Module, channels: int, height: int, width: int) ->
     return counter.get_total_flops()
 
 
-def describe(model: str, size: int) -> str:
-    is_recipe = Path(model).suffix.lower() in (".yml", ".yaml")
-    net = _from_options(Path(model)) if is_recipe else checkpoint.load(model)
-    settings = checkpoint.read_settings(net.state_dict(), model)
-    flops = count_flops(net.to("meta").eval(), net.in_chans, size, size)
+def describe(model: Model, size: int) -> str:
+    source = str(model.checkpoint)
+    if Path(source).suffix.lower() in (".yml", ".yaml"):
+        blueprint = Blueprint.from_recipe(source)
+        net = blueprint.build(source)
+    else:
+        weights = read_weights(source)
+        blueprint = model.blueprint(weights)
+        net = build(blueprint, weights)
+    if blueprint.is_stock:
+        settings = read_settings(net.state_dict(), source)
+    else:
+        settings = blueprint.complete_arguments()
+    adapted = adapt(net, blueprint, source)
+    flops = count_flops(adapted.to("meta").eval(), adapted.in_chans, size, size)
     lines = {
+        "type": blueprint.name,
         **settings,
         "parameters": f"{sum(p.numel() for p in net.parameters()):,}",
         "FLOPs": f"{flops / 1e9:,.1f} G for a {size}x{size} input (a multiply-add counts as two)",
     }
     return "\n".join(f"{name:<16}{value}" for name, value in lines.items())
-
-
-def _from_options(path: Path) -> HAAT:
-    opt = read_options(path, [])
-    settings = opt.get("network_g")
-    if not isinstance(settings, dict) or settings.pop("type", None) != "HAAT":
-        raise UserError(f"{path}: network_g:type must be HAAT")
-    try:
-        return HAAT(**{"scale": opt.get("scale"), **settings})
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{path}: network_g: {error}") from error

@@ -30,9 +30,15 @@ class Span(NamedTuple):
         return ((at / self.shared - 3 / 8) * 4).clip(0, 1) if self.shared else np.ones_like(at)
 
 
+def has_grid(net: HAAT) -> bool:
+    return hasattr(net, "grid_region") and any(
+        "grid_msa" in name for name, _ in net.named_modules()
+    )
+
+
 def alignment(net: HAAT) -> int:
     """Tiles that start on multiples of this have the whole image's windows and grid regions."""
-    has_regions = hasattr(net.groups[0], "hgab") and net.grid_region <= LARGEST_ALIGNED_REGION
+    has_regions = has_grid(net) and net.grid_region <= LARGEST_ALIGNED_REGION
     return math.lcm(net.window_size, net.grid_region if has_regions else 1)
 
 
@@ -57,6 +63,8 @@ def spans(length: int, tile: int, unit: int) -> list[Span]:
 
 def bytes_per_pixel(net: HAAT) -> int:
     """A bound on the peak memory for each input pixel, in the blocks or after them."""
+    if type(net) is not HAAT:
+        return 2**16
     blocks = 4.5 * net.embed_dim + 4 * net.growth + 32
     output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
     return int(4 * max(blocks, output))
@@ -64,8 +72,10 @@ def bytes_per_pixel(net: HAAT) -> int:
 
 def check_region(net: HAAT, height: int, width: int) -> None:
     """Grid-MSA's memory is quadratic in the area of a region, so a huge one is refused."""
+    if not has_grid(net):
+        return
     area = min(net.grid_region, height) * min(net.grid_region, width)
-    if hasattr(net.groups[0], "hgab") and area > LARGEST_GROUP * net.grid_interval**2:
+    if area > LARGEST_GROUP * net.grid_interval**2:
         side = math.isqrt(LARGEST_GROUP) * net.grid_interval
         raise UserError(f"grid_region {net.grid_region} is too large here; the limit is {side}")
 

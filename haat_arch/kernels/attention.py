@@ -15,13 +15,11 @@ WIDEST_HEAD = 128
 BIAS_SPLITS = 16  # partial sums of the bias gradient, to fill the GPU
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: haat_arch.Windows, scale: float
-) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: haat_arch.Windows) -> Tensor:
     runs_here = q.is_cuda or programs.INTERPRETED
     if not runs_here or q.shape[-1] > WIDEST_HEAD or q.dtype == torch.float64:
-        return haat_arch.attend(q, k, v, bias, windows, scale)
-    return forward(q, k, v, bias.to(q.dtype), windows.masks, windows.kind, scale)[0]
+        return haat_arch.attend(q, k, v, bias, windows)
+    return forward(q, k, v, bias.to(q.dtype), windows.pieces, windows.penalty)[0]
 
 
 def constants(pixels: int, width: int, itemsize: int, masked: bool) -> dict[str, Any]:
@@ -32,17 +30,17 @@ def constants(pixels: int, width: int, itemsize: int, masked: bool) -> dict[str,
 
 
 def _arguments(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, masks: Tensor | None, kind: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pieces: Tensor | None, penalty: float
 ) -> tuple[list[Any], dict[str, Any], int]:
     """What every program takes first, its constants, and the number of blocks in a window."""
     _, heads, pixels, width = q.shape
-    fixed = constants(pixels, width, q.element_size(), masks is not None)
-    masks = bias if masks is None else masks.contiguous().expand(-1, pixels, -1)
+    fixed = constants(pixels, width, q.element_size(), pieces is not None)
+    pieces = bias if pieces is None else pieces.contiguous()  # any pointer, where it is not read
     views = []
     for x in q, k, v:  # read where the projection left them
         x = x if x.stride(3) == 1 else x.contiguous()
         views += [x, *x.stride()[:3]]
-    shared = [bias.contiguous(), masks, *masks.stride()[:2], kind.contiguous(), scale, heads]
+    shared = [bias.contiguous(), pieces, penalty, width**-0.5, heads]
     return [*views, *shared], fixed, triton.cdiv(pixels, fixed["BLOCK"])
 
 
@@ -58,10 +56,10 @@ def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 @torch.library.custom_op("haat::attention", mutates_args=())
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, masks: Tensor | None, kind: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pieces: Tensor | None, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log of each query's softmax denominator."""
-    shared, fixed, blocks = _arguments(q, k, v, bias, masks, kind, scale)
+    shared, fixed, blocks = _arguments(q, k, v, bias, pieces, penalty)
     out, log_sum = _forward_outputs(q)
     with torch.cuda.device_of(q):
         programs.forward[(len(q) * q.shape[1], blocks)](*shared, out, log_sum, **fixed)
@@ -74,14 +72,13 @@ def backward(
     k: Tensor,
     v: Tensor,
     bias: Tensor,
-    masks: Tensor | None,
-    kind: Tensor,
-    scale: float,
+    pieces: Tensor | None,
+    penalty: float,
     out: Tensor,
     log_sum: Tensor,
     d_out: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    shared, fixed, blocks = _arguments(q, k, v, bias, masks, kind, scale)
+    shared, fixed, blocks = _arguments(q, k, v, bias, pieces, penalty)
     windows, heads = q.shape[:2]
     d_out = d_out.transpose(1, 2).contiguous().transpose(1, 2)
     shared += [d_out, log_sum, (d_out.float() * out).sum(-1).contiguous()]
@@ -99,12 +96,12 @@ def backward(
 
 def _remember(ctx: Any, inputs: tuple, output: tuple) -> None:
     ctx.save_for_backward(*inputs[:-1], *output)
-    ctx.scale = inputs[-1]
+    ctx.penalty = inputs[-1]
 
 
 def _differentiate(ctx: Any, d_out: Tensor, _: Tensor) -> tuple:
     *inputs, out, log_sum = ctx.saved_tensors
-    return *backward(*inputs, ctx.scale, out, log_sum, d_out), None, None, None
+    return *backward(*inputs, ctx.penalty, out, log_sum, d_out), None, None
 
 
 forward.register_fake(_forward_outputs)

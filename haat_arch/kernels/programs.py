@@ -1,4 +1,4 @@
-"""Triton programs for attention within windows, with a learned bias and a mask for each kind.
+"""Triton programs for attention within windows, with a learned bias and a mask between pieces.
 
 No score ever reaches memory. The backward programs recompute the scores from the saved
 log-denominators, and the bias gradient is summed over the windows in registers.
@@ -41,16 +41,16 @@ def _product(x: tensor, y: tensor) -> tensor:
 
 @triton.jit
 def _scores(
-    qs: tensor, ks: tensor, bias: tensor, masks: tensor, mask_k: tensor, mask_n: tensor,
-    kind: tensor, scale: tensor, g: tensor, a: tensor, i: tensor, j: tensor,
+    qs: tensor, ks: tensor, bias: tensor, pieces: tensor, penalty: tensor,
+    scale: tensor, g: tensor, a: tensor, i: tensor, j: tensor,
     N: constexpr, MASKED: constexpr,
 ) -> tensor:
     inside = (i[:, None] < N) & (j[None, :] < N)
     scores = _product(qs, tl.trans(ks)) * scale
     scores += tl.load(bias + (a * N + i[:, None]) * N + j[None, :], inside, 0.0).to(tl.float32)
     if MASKED:
-        place = tl.load(kind + g) * mask_k + i[:, None] * mask_n + j[None, :]
-        scores += tl.load(masks + place, inside, 0.0).to(tl.float32)
+        own, other = tl.load(pieces + g * N + i, i < N, 0), tl.load(pieces + g * N + j, j < N, 0)
+        scores += tl.where(own[:, None] != other[None, :], penalty, 0.0)
     return tl.where(j[None, :] < N, scores, float("-inf"))
 
 
@@ -77,8 +77,8 @@ def _place(heads: tensor, BLOCK: constexpr) -> tuple[tensor, tensor, tensor]:
 @triton.jit
 def forward(
     q: tensor, q_g: tensor, q_a: tensor, q_n: tensor, k: tensor, k_g: tensor, k_a: tensor,
-    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, masks: tensor,
-    mask_k: tensor, mask_n: tensor, kind: tensor, scale: tensor, heads: tensor,
+    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, pieces: tensor,
+    penalty: tensor, scale: tensor, heads: tensor,
     out: tensor, log_sum: tensor,
     N: constexpr, D: constexpr, LANES: constexpr, BLOCK: constexpr, MASKED: constexpr,
 ) -> None:
@@ -90,7 +90,7 @@ def forward(
         j = start + tl.arange(0, BLOCK)
         ks = _load(k + g * k_g + a * k_a, k_n, j, N, D, LANES)
         vs = _load(v + g * v_g + a * v_a, v_n, j, N, D, LANES)
-        scores = _scores(qs, ks, bias, masks, mask_k, mask_n, kind, scale, g, a, i, j, N, MASKED)
+        scores = _scores(qs, ks, bias, pieces, penalty, scale, g, a, i, j, N, MASKED)
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, shrink = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         total = total * shrink + tl.sum(weights, 1)
@@ -103,8 +103,8 @@ def forward(
 @triton.jit
 def backward_kv(
     q: tensor, q_g: tensor, q_a: tensor, q_n: tensor, k: tensor, k_g: tensor, k_a: tensor,
-    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, masks: tensor,
-    mask_k: tensor, mask_n: tensor, kind: tensor, scale: tensor, heads: tensor,
+    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, pieces: tensor,
+    penalty: tensor, scale: tensor, heads: tensor,
     d_out: tensor, log_sum: tensor, delta: tensor, dk: tensor, dv: tensor,
     N: constexpr, D: constexpr, LANES: constexpr, BLOCK: constexpr, MASKED: constexpr,
 ) -> None:
@@ -115,7 +115,7 @@ def backward_kv(
     for start in range(0, N, BLOCK):
         i = start + tl.arange(0, BLOCK)
         qs = _load(q + g * q_g + a * q_a, q_n, i, N, D, LANES)
-        scores = _scores(qs, ks, bias, masks, mask_k, mask_n, kind, scale, g, a, i, j, N, MASKED)
+        scores = _scores(qs, ks, bias, pieces, penalty, scale, g, a, i, j, N, MASKED)
         weights, d_scores, dos = _score_gradients(
             scores, vs, d_out, log_sum, delta, g, a, heads, i, N, D, LANES)
         dks += _product(tl.trans(d_scores), qs)
@@ -127,8 +127,8 @@ def backward_kv(
 @triton.jit
 def backward_q(
     q: tensor, q_g: tensor, q_a: tensor, q_n: tensor, k: tensor, k_g: tensor, k_a: tensor,
-    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, masks: tensor,
-    mask_k: tensor, mask_n: tensor, kind: tensor, scale: tensor, heads: tensor,
+    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, pieces: tensor,
+    penalty: tensor, scale: tensor, heads: tensor,
     d_out: tensor, log_sum: tensor, delta: tensor, dq: tensor,
     N: constexpr, D: constexpr, LANES: constexpr, BLOCK: constexpr, MASKED: constexpr,
 ) -> None:
@@ -139,7 +139,7 @@ def backward_q(
         j = start + tl.arange(0, BLOCK)
         ks = _load(k + g * k_g + a * k_a, k_n, j, N, D, LANES)
         vs = _load(v + g * v_g + a * v_a, v_n, j, N, D, LANES)
-        scores = _scores(qs, ks, bias, masks, mask_k, mask_n, kind, scale, g, a, i, j, N, MASKED)
+        scores = _scores(qs, ks, bias, pieces, penalty, scale, g, a, i, j, N, MASKED)
         _, d_scores, _dos = _score_gradients(
             scores, vs, d_out, log_sum, delta, g, a, heads, i, N, D, LANES)
         dqs += _product(d_scores, ks)
@@ -149,8 +149,8 @@ def backward_q(
 @triton.jit
 def backward_bias(
     q: tensor, q_g: tensor, q_a: tensor, q_n: tensor, k: tensor, k_g: tensor, k_a: tensor,
-    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, masks: tensor,
-    mask_k: tensor, mask_n: tensor, kind: tensor, scale: tensor, heads: tensor,
+    k_n: tensor, v: tensor, v_g: tensor, v_a: tensor, v_n: tensor, bias: tensor, pieces: tensor,
+    penalty: tensor, scale: tensor, heads: tensor,
     d_out: tensor, log_sum: tensor, delta: tensor, d_bias: tensor, windows: tensor, splits: tensor,
     N: constexpr, D: constexpr, LANES: constexpr, BLOCK: constexpr, MASKED: constexpr,
 ) -> None:
@@ -161,7 +161,7 @@ def backward_bias(
         qs = _load(q + g * q_g + a * q_a, q_n, i, N, D, LANES)
         ks = _load(k + g * k_g + a * k_a, k_n, j, N, D, LANES)
         vs = _load(v + g * v_g + a * v_a, v_n, j, N, D, LANES)
-        scores = _scores(qs, ks, bias, masks, mask_k, mask_n, kind, scale, g, a, i, j, N, MASKED)
+        scores = _scores(qs, ks, bias, pieces, penalty, scale, g, a, i, j, N, MASKED)
         _, d_scores, _dos = _score_gradients(
             scores, vs, d_out, log_sum, delta, g, a, heads, i, N, D, LANES)
         total += d_scores

@@ -11,7 +11,7 @@ from typing import Any
 
 from basicsr.utils.misc import mkdir_and_rename
 
-from ..checkpoint import read_file, write_file
+from ..checkpoint.files import read_file, write_file
 from ..errors import UserError
 from ..files import PARTIAL, exclusive
 from ..option_file import Options
@@ -134,5 +134,5 @@ class RunFolder:
             elif (value - record["value"]) * (-1 if metric.get("better") == "lower" else 1) <= 0:
                 return
         nets = {"params": model.net_g, "params_ema": getattr(model, "net_g_ema", None)}
-        weights = model.weights({key: net for key, net in nets.items() if net is not None})
+        weights = model.weights({key: net for key, net in nets.items() if net is not None}, "g")
         write_file({**weights, "best": {**measure, "value": value, "iter": step}}, self.best)

@@ -18,7 +18,10 @@ from basicsr.utils.registry import MODEL_REGISTRY
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import checkpoint, kernels
+from .. import kernels
+from ..checkpoint.blueprint import Blueprint
+from ..checkpoint.files import write_file
+from ..checkpoint.weights import checkpoint_of
 from ..devices import has_fast_bf16
 from ..errors import UserError, first_line
 from ..option_file import Options
@@ -85,7 +88,13 @@ class Reliable(BaseModel):
         if fresh and net is getattr(self, "net_g", None):
             # A test or a warm start takes the weights that were validated, unless told otherwise.
             param_key = self.opt["path"].get("param_key_g", "params_ema")
-        load_weights(self.get_bare_model(net), load_path, param_key, strict, rescale=self.is_train)
+        blueprint = self.blueprint("d" if net is getattr(self, "net_d", None) else "g")
+        # Scoring an upsampler that was never trained would mislead, so tests do not rescale.
+        rescale = self.is_train
+        load_weights(self.get_bare_model(net), blueprint, load_path, param_key, strict, rescale)
+
+    def blueprint(self, label: str) -> Blueprint:
+        return Blueprint.from_options(self.opt[f"network_{label}"], self.opt["scale"])
 
     def save_network(
         self, net: Any, net_label: str, current_iter: int | str, param_key: Any = "params"
@@ -93,18 +102,11 @@ class Reliable(BaseModel):
         nets, keys = (net, param_key) if isinstance(net, list) else ([net], [param_key])
         name = f"{net_label}_{'latest' if current_iter == -1 else current_iter}.pth"
         path = Path(self.opt["path"]["models"], name)
-        checkpoint.write_file(self.weights(dict(zip(keys, nets, strict=True))), path)
+        write_file(self.weights(dict(zip(keys, nets, strict=True)), net_label[4:]), path)
 
-    def weights(self, nets: dict[str, nn.Module]) -> dict[str, Any]:
-        states = {
-            key: {
-                name: value.cpu() for name, value in self.get_bare_model(net).state_dict().items()
-            }
-            for key, net in nets.items()
-        }
-        if not all(value.isfinite().all() for state in states.values() for value in state.values()):
-            raise UserError("the weights are no longer finite and were not saved; lower lr")
-        return states
+    def weights(self, nets: dict[str, nn.Module], label: str) -> dict[str, Any]:
+        bare = {key: self.get_bare_model(net) for key, net in nets.items()}
+        return checkpoint_of(bare, self.blueprint(label))
 
     def save_training_state(self, epoch: int, current_iter: int) -> None:
         """The run's folder writes the state, after the weights."""

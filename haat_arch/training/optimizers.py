@@ -55,5 +55,13 @@ def build_optimizer(
 
 
 def _hidden_matrices(network: nn.Module) -> list[torch.Tensor]:
-    """What Muon suits: the weights of all linear layers and convolutions but the outermost."""
-    return [m.weight for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)][1:-1]
+    """What Muon suits: the weights of all linear layers and convolutions but the outermost.
+
+    A network can name those in `outer_layers()`. Otherwise they are its first and its last.
+    """
+    layers = [m for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+    if callable(outer_layers := getattr(network, "outer_layers", None)):
+        outer = [part for layer in outer_layers() for part in layer.modules()]
+    else:
+        outer = layers[:1] + layers[-1:]
+    return [layer.weight for layer in layers if layer not in outer]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ..checkpoint.blueprint import Blueprint
 from ..errors import UserError
 from ..option_file import Options, read_options
 from .schema import Checker
@@ -49,8 +50,7 @@ def _complete(opt: Options, args: Namespace, training: bool, root: Path) -> None
         raise UserError(f"num_gpu is {opt['num_gpu']} but there is no GPU; set it to auto or 0")
 
     network = opt["network_g"]
-    if network["type"] == "HAAT" and "scale" not in network:
-        network.setdefault("upscale", opt["scale"])
+    network.update(Blueprint.from_options(network, opt["scale"]).complete_arguments())
     for key, dataset in opt["datasets"].items():
         dataset.update(phase=key.split("_")[0], scale=opt["scale"])
         dataset.setdefault("name", key)

@@ -6,7 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint import FREE_SETTINGS
+from ..checkpoint.settings import FREE_SETTINGS
 from ..errors import UserError
 from ..option_file import Options
 from .folder import read_state, weight_files

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from basicsr.models import lr_scheduler
 from basicsr.utils import registry
 
+from ..checkpoint.blueprint import find_network, parameters_of
 from ..errors import UserError, closest, hint
 from ..option_file import Options
 from .optimizers import find_optimizer
@@ -131,10 +132,7 @@ class Checker:
                 self.section(opt.setdefault(name, {}), f"{name}:", rules, needs, extra)
 
         for key in [key for key in opt if key in extra | {"network_g"} and "network_" in key]:
-            self.call(opt[key], key, _finder(registry.ARCH_REGISTRY), rules={})
-        for key in "upscale", "scale":
-            if opt["network_g"].get(key, opt["scale"]) != opt["scale"]:
-                raise UserError(f"network_g:{key} is {opt['network_g'][key]}, scale {opt['scale']}")
+            self.call(opt[key], key, _find_network, rules={})
         for name, metric in opt["val"].get("metrics", {}).items():
             finder = _finder(registry.METRIC_REGISTRY)
             self.call(metric, f"val:metrics:{name}", finder, given=("img", "img2", "better"))
@@ -225,12 +223,13 @@ class Checker:
         """Check a `type:` and its arguments against the signature of what it names."""
         if "type" not in _require(section, where, MAP):
             raise UserError(f"{where}:type is missing")
-        parameters = inspect.signature(find(section["type"], f"{where}:type")).parameters.values()
+        parameters = parameters_of(find(section["type"], f"{where}:type")).values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         known = {name: rules.get(name, ANY) for name in ["type", *given, *(p.name for p in named)]}
         required = [p.name for p in named if p.default is p.empty and p.name not in given]
         closed = not any(p.kind is p.VAR_KEYWORD for p in parameters)
-        self.section(section, f"{where}:", known, [*required, *needs], closed=closed)
+        passed_on = () if closed or rules else section  # a network's **kwargs is its own affair
+        self.section(section, f"{where}:", known, [*required, *needs], passed_on, closed)
 
 
 def _require(value: Any, where: str, rule: Rule) -> Any:
@@ -250,6 +249,10 @@ def _registered(table: Any, name: Any, where: str) -> Any:
 
 def _finder(table: Any) -> Callable[[Any, str], Callable]:
     return lambda name, where: _registered(table, name, where)
+
+
+def _find_network(name: Any, where: str) -> Callable:
+    return find_network(str(name))
 
 
 def _find_scheduler(name: Any, where: str) -> Callable:

@@ -8,7 +8,7 @@ from pathlib import Path
 from basicsr.utils import set_random_seed
 from basicsr.utils.misc import mkdir_and_rename
 
-from ..checkpoint import locate
+from ..checkpoint.files import locate
 from ..errors import UserError
 from . import logs, ranks
 from .dataset import make_dataset

@@ -7,24 +7,34 @@ import re
 from basicsr.utils import get_root_logger
 from torch import nn
 
-from .. import checkpoint
+from ..checkpoint.blueprint import Blueprint
+from ..checkpoint.fitting import fit_weights
+from ..checkpoint.loading import require_own_class
+from ..checkpoint.weights import read_weights
 
 
-def load_weights(net: nn.Module, path: str, key: str, strict: bool, rescale: bool) -> None:
-    contents = checkpoint.read_file(path)
-    state, own = checkpoint.pick_weights(contents, path, prefer=key), net.state_dict()
-    if checkpoint.is_haat(own):
-        # Scoring an upsampler that was never trained would mislead, so tests do not rescale.
-        new = checkpoint.transfer(state, net, path, rescale=rescale)
-    else:
-        new = [] if strict else [k for k in own if k not in state or state[k].shape != own[k].shape]
-        if not strict and len(new) < len(own):
-            state = {k: own[k] if k in new else state[k] for k in own}
-        checkpoint.load_exactly(state, net, path)
-
-    used = next((k for k in (key, "params_ema", "params") if k in contents), "state dict")
-    parts = dict.fromkeys(re.sub(r"(?<=hgab)\..*|\.(weight|bias)$", "", name) for name in new)
-    get_root_logger().info(
-        f"Loaded {len(own) - len(new)} of {len(own)} tensors from {path} [{used}]; "
-        f"new: {', '.join(parts) or 'none'}"
+def load_weights(
+    net: nn.Module, blueprint: Blueprint, path: str, key: str, strict: bool, rescale: bool
+) -> None:
+    weights, log = read_weights(path, prefer=key), get_root_logger()
+    if strict:
+        require_own_class(weights, blueprint, ", or set path:strict_load_g to false")
+    fit = fit_weights(net, weights, strict=strict, rescale=rescale)
+    log.info(
+        f"Loaded {len(fit.loaded)} of {len(fit.loaded) + len(fit.new)} tensors from {path} "
+        f"[{weights.container}]; new: {_layers(fit.new, fit.loaded) or 'none'}"
     )
+    if fit.unused:
+        log.warning(f"{path}: not used: {_layers(fit.unused, fit.loaded)}")
+    for conflict in fit.conflicts:
+        log.warning(f"{path}: {conflict}")
+
+
+def _layers(keys: list[str], loaded: list[str]) -> str:
+    """Name each weight by the largest layer around it of which nothing was loaded."""
+    shared = {key[: dot.start()] for key in loaded for dot in re.finditer(r"\.", key)}
+    names = []
+    for key in keys:
+        around = [key[: dot.start()] for dot in re.finditer(r"\.|$", key)]
+        names.append(next((name for name in around if name not in shared), key))
+    return ", ".join(dict.fromkeys(names))

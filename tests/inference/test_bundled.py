@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from haat_arch import load, upscale
-from haat_arch.checkpoint import BUNDLED, locate
+from haat_arch.checkpoint.files import BUNDLED, locate
 from haat_arch.data.bicubic import shrink
 from haat_arch.inference.evaluate import bicubic
 from tests.helpers import photo, psnr, read_rgb, write_rgb

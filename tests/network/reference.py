@@ -1,7 +1,7 @@
 """The paper's equations, literally and slowly, on one image [H, W, C] and a plain state dict.
 
 Every attention is one score matrix over all pixels, with a rule for which may see which. Nothing
-here is shared with the network: no windows, folding, padded heads or fused kernels.
+here is shared with the network: no windows, chunks or fused kernels.
 """
 
 import math
@@ -80,11 +80,17 @@ class Reference:
     def hgab(self, name, f):
         c = f.shape[-1]
         f_w1, f_w2, f_g = f.split([c // 4, c // 4, c // 2], -1)
-        x_w1 = self.window_msa(f"{name}.w_msa", f_w1, False)  # (3)
-        x_w2 = self.window_msa(f"{name}.sw_msa", f_w2, True)  # (4)
-        x_g = self.grid_msa(f"{name}.grid_msa", f_g, f)  # (5)
-        squeezed = self.linear(f"{name}.ca.squeeze", f.mean((0, 1))).relu()
-        x_c = f * self.linear(f"{name}.ca.excite", squeezed).sigmoid()  # (6)
+        x_w1, x_w2, x_g, x_c = 0 * f_w1, 0 * f_w2, 0 * f_g, 0 * f
+        branches = self.s.get("branches", ("window", "shifted", "grid", "channel"))
+        if "window" in branches:
+            x_w1 = self.window_msa(f"{name}.w_msa", f_w1, False)  # (3)
+        if "shifted" in branches:
+            x_w2 = self.window_msa(f"{name}.sw_msa", f_w2, True)  # (4)
+        if "grid" in branches:
+            x_g = self.grid_msa(f"{name}.grid_msa", f_g, f)  # (5)
+        if "channel" in branches:
+            squeezed = self.linear(f"{name}.ca.squeeze", f.mean((0, 1))).relu()
+            x_c = f * self.linear(f"{name}.ca.excite", squeezed).sigmoid()  # (6)
         m = self.norm(f"{name}.norm1", torch.cat([x_w1, x_w2, x_g], -1) + x_c) + f  # (7), (8)
         return self.norm(f"{name}.norm2", self.mlp(f"{name}.mlp", m)) + m  # (9)
 

@@ -1,21 +1,35 @@
 import inspect
+import random
 
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from haat_arch import HAAT
 from haat_arch import haat_arch as arch
 from tests.helpers import SMALL, randomise, small_net
 
-CPU, SHAPE = torch.device("cpu"), (1, 12, 12)
+MAP = torch.zeros(1, 12, 12, 8)
 
 
 def seen_by(attention, windows, y, x):
     """The pixels that the output at (y, x) depends on."""
-    f = torch.randn(12 * 12, 8, dtype=torch.float64, requires_grad=True)
-    randomise(attention).double()(f, windows)[y * 12 + x].square().sum().backward()
-    return {divmod(row, 12) for row in (f.grad.abs().sum(1) > 1e-30).nonzero()[:, 0].tolist()}
+    f = torch.randn(MAP.shape, dtype=torch.float64, requires_grad=True)
+    arch.map_windows(randomise(attention).double(), windows, f)[0, y, x].square().sum().backward()
+    return {tuple(at) for at in (f.grad[0].abs().sum(-1) > 1e-30).nonzero().tolist()}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_joining_undoes_cutting(seed):
+    pick = random.Random(seed).randint
+    x = torch.randn(pick(1, 3), pick(1, 20), pick(1, 20), 2)
+    interval = pick(1, 3)
+    for windows in (
+        arch.square_windows(x, 2 * pick(1, 3), shifted=bool(pick(0, 1))),
+        arch.grid_windows(x, interval, interval * pick(1, 9)),
+    ):
+        assert torch.equal(windows.join(windows.cut(x)), x)
 
 
 def box(rows, columns):
@@ -33,7 +47,7 @@ def box(rows, columns):
     ],
 )
 def test_what_window_attention_sees(shift, pixel, visible):
-    windows = arch.square_windows(SHAPE, 4, shift, CPU)
+    windows = arch.square_windows(MAP, 4, shifted=shift > 0)
     assert seen_by(arch.WindowAttention(8, 2, 4), windows, *pixel) == visible
 
 
@@ -47,14 +61,14 @@ def test_what_window_attention_sees(shift, pixel, visible):
     ],
 )
 def test_what_grid_attention_sees(region, pixel, visible):
-    windows = arch.grid_windows(SHAPE, 4, region, CPU)
+    windows = arch.grid_windows(MAP, 4, region)
     assert seen_by(arch.GridAttention(8, 2), windows, *pixel) == visible
 
 
 def test_channel_attention_sees_all_of_its_own_image_only():
-    f = torch.randn(2 * 6, 8, requires_grad=True)
-    randomise(arch.ChannelAttention(8, 1))(f, 2)[1].sum().backward()
-    assert (f.grad.abs().sum(1) > 0).tolist() == [False] * 6 + [True] * 6
+    f = torch.randn(2, 2, 3, 8, requires_grad=True)
+    randomise(arch.ChannelAttention(8, 1))(f)[1, 0, 0].sum().backward()
+    assert (f.grad.abs().sum(-1) > 0).flatten().tolist() == [False] * 6 + [True] * 6
 
 
 def test_the_papers_sizes():
@@ -63,7 +77,7 @@ def test_the_papers_sizes():
     assert sum(p.numel() for p in drct.parameters()) == 14_139_579
     assert sum(p.numel() for p in haat.parameters()) == 15_383_541
     assert [layer.attn.heads for layer in haat.groups[0].sdrcb.layers] == [6, 4, 2, 6, 4]
-    rates = [group.sdrcb.layers[4].drop_path for group in haat.groups]
+    rates = [group.sdrcb.layers[4].drop.rate for group in haat.groups]
     assert rates == pytest.approx(torch.linspace(0, 0.1, 36)[::6].tolist())
 
 
@@ -89,10 +103,11 @@ def test_drop_path_acts_on_whole_images_and_keeps_the_mean():
     layer = randomise(arch.DenseLayer(8, 4, 2, 4, 2, drop_path=0.5))
     torch.nn.init.zeros_(layer.attn.proj.weight)
     torch.nn.init.zeros_(layer.attn.proj.bias)
-    x, windows = torch.randn(64, 8).repeat(32, 1), arch.square_windows((32, 8, 8), 4, 0, CPU)
-    outcomes = layer.train()([x], windows, 32).view(32, -1).detach()
-    dropped = layer.transition(x[:64]).flatten()
-    kept = 2 * layer.eval()([x], windows, 32).view(32, -1)[0] - dropped
+    x = torch.randn(1, 8, 8, 8).repeat(32, 1, 1, 1)
+    windows = arch.square_windows(x, 4)
+    outcomes = arch.map_windows(layer.train(), windows, x).detach()
+    dropped = layer.transition(x[0])
+    kept = 2 * arch.map_windows(layer.eval(), windows, x)[0] - dropped
     counts = [sum(torch.allclose(y, one, atol=1e-4) for y in outcomes) for one in (dropped, kept)]
     assert sum(counts) == 32 and min(counts) > 4
 
@@ -116,16 +131,20 @@ CHANGES = {
     "img_range": 2.0,
     "use_checkpoint": True,
     "hgab": False,
+    "branches": ["grid"],
     "upsampler": "pixelshuffledirect",
     "bicubic_skip": True,
+    "init": "local",
 }
 
 
 @pytest.mark.parametrize("name", inspect.signature(HAAT).parameters)
 def test_every_keyword_has_an_effect(name):
     def observe(**settings):
-        net, saved = randomise(HAAT(**{**SMALL, "num_groups": 2, **settings})), []
         torch.manual_seed(0)
+        net, saved = HAAT(**{**SMALL, "num_groups": 2, **settings}), []
+        if name != "init":
+            randomise(net)
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
             return float(net(torch.rand(4, net.in_chans, 8, 8)).detach().sum()), len(saved)
 
@@ -150,6 +169,9 @@ def test_every_keyword_has_an_effect(name):
         {"img_range": float("nan")},
         {"hgab": "false"},
         {"upsampler": ""},
+        {"branches": "grid"},
+        {"branches": ["grid", "chanel"]},
+        {"init": "xavier"},
     ],
 )
 def test_impossible_values_are_named(settings):
@@ -173,3 +195,21 @@ def test_nothing_derived_from_the_weights_is_cached():
         for own, new in zip(net.parameters(), other.parameters(), strict=True):
             own.data.copy_(new)
         assert torch.equal(net(x), other(x))
+
+
+@pytest.mark.parametrize(
+    ("branch", "layer"),
+    [("window", "w_msa"), ("shifted", "sw_msa"), ("grid", "grid_msa"), ("channel", "ca")],
+)
+def test_a_branch_that_is_off_has_no_weights_and_no_cost(branch, layer):
+    def flops(net):
+        with FlopCounterMode(display=False) as counter:
+            net.to("meta")(torch.empty(1, 3, 8, 8, device="meta"))
+        return counter.get_flop_counts()
+
+    whole, less = small_net(), small_net(branches=[b for b in arch.BRANCHES if b != branch])
+    gone = whole.state_dict().keys() - less.state_dict().keys()
+    assert gone == {key for key in whole.state_dict() if f".{layer}." in key} != set()
+    before, after = flops(whole), flops(less)
+    saved = sum(before["Global"].values()) - sum(after["Global"].values())
+    assert saved == sum(before[f"HAAT.groups.0.hgab.{layer}"].values()) > 0

@@ -47,6 +47,7 @@ def test_random_settings_and_sizes(seed):
         "grid_heads": pick([1, 3]),
         "img_range": pick([1, 255.0]),
         "hgab": pick([True, True, False]),
+        "branches": [name for name in arch.BRANCHES if pick([True, True, False])],
         "upsampler": pick(["pixelshuffle", "pixelshuffledirect"]),
         "bicubic_skip": pick([True, False]),
     }
@@ -56,33 +57,32 @@ def test_random_settings_and_sizes(seed):
         assert_close(net(x), expected(net, settings, x), atol=1e-9, rtol=0)
 
 
-@pytest.fixture
-def smallest_chunks(monkeypatch):
-    def chunks(count, numbers_each, device, least=1):
-        step = 3 if least == 1 else 5
-        cut = [slice(start, start + step) for start in range(0, count, step)]
-        return [slice(0, None)] if torch.is_grad_enabled() else cut
-
-    monkeypatch.setattr(arch, "chunks", chunks)
-
-
 @pytest.mark.parametrize("scale", arch.SCALES)
 def test_chunks_and_strips_are_exact(scale, smallest_chunks):
-    net, x = small_net(upscale=scale).double(), torch.rand(2, 3, 19, 9).double()
+    net, x = small_net(upscale=scale).double(), torch.rand(2, 3, 67, 9).double()
     with torch.no_grad():
         assert_close(net(x), expected(net, {"upscale": scale}, x), atol=1e-10, rtol=0)
 
 
-def test_real_chunk_sizes_give_the_one_chunk_result():
-    net, x = small_net(), torch.rand(1, 3, 150, 301)
+def test_real_chunk_sizes_and_convolutions_give_the_plain_result(monkeypatch):
+    net, x, sizes = small_net(), torch.rand(1, 3, 330, 301), []
+    convolve = torch.nn.functional.conv2d
+
+    def spy(image, weight, *arguments, **keywords):
+        if weight.shape[-1] == 1:
+            sizes.append(image.numel())
+        return convolve(image, weight, *arguments, **keywords)
+
+    monkeypatch.setattr(torch.nn.functional, "conv2d", spy)
     with torch.no_grad():
-        assert len(arch.chunks(150, 304 * 12, x.device, least=24)) > 1
-        chunked = net(x)
-    assert_close(chunked, net(x), atol=1e-4, rtol=0)
+        fast = net(x)
+        assert len(sizes) > 50 and max(sizes) <= 2**20  # whole, the narrowest map has 1.2 million
+        monkeypatch.setattr(arch, "LOCAL_LAYERS", set())
+        assert_close(fast, net.double()(x.double()).float(), atol=1e-4, rtol=0)
 
 
 def test_float32_paths_with_a_chunked_backward(smallest_chunks):
-    net, x = small_net(), torch.rand(2, 3, 13, 10, requires_grad=True)
+    net, x = small_net(), torch.rand(2, 3, 29, 22, requires_grad=True)
     exact, x64 = small_net().double(), x.detach().double().requires_grad_()
     ours, theirs = net(x), expected(exact, {}, x64)
     assert_close(ours, theirs.float(), atol=1e-4, rtol=0)
@@ -90,12 +90,10 @@ def test_float32_paths_with_a_chunked_backward(smallest_chunks):
         assert (got - wanted).norm() <= 1e-4 * wanted.norm()
 
 
-@pytest.mark.parametrize("automatic", [False, True])
-def test_recomputing_changes_no_gradient(automatic, monkeypatch):
-    x, results, calls = torch.rand(4, 3, 8, 8, requires_grad=True), [], []
+def test_recomputing_changes_no_gradient():
+    x, results, calls = torch.rand(4, 3, 24, 24, requires_grad=True), [], []
     for flag in False, True:
-        net = small_net(num_groups=2, drop_path_rate=0.9, use_checkpoint=flag and not automatic)
-        monkeypatch.setattr(arch, "RECOMPUTE_ABOVE", 0 if flag and automatic else 2**22)
+        net = small_net(num_groups=2, drop_path_rate=0.9, use_checkpoint=flag)
         net.groups[0].sdrcb.register_forward_pre_hook(lambda *_, flag=flag: calls.append(flag))
         torch.manual_seed(0)
         results.append(gradients(net.train()(x), net, x))

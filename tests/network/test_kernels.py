@@ -23,8 +23,9 @@ def test_compiles_for_hopper(name, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     program, fixed = getattr(programs, name), attention.constants(256, 128, 2, True)
     types = dict.fromkeys(["q", "k", "v", "bias", "out", "d_out", "dq", "dk", "dv"], "*bf16")
-    types |= dict.fromkeys(["masks", "log_sum", "delta", "d_bias"], "*fp32")
-    types |= {"kind": "*i64", "scale": "fp32"} | dict.fromkeys(fixed, "constexpr")
+    types |= dict.fromkeys(["log_sum", "delta", "d_bias"], "*fp32")
+    types |= {"pieces": "*i32", "penalty": "fp32", "scale": "fp32"}
+    types |= dict.fromkeys(fixed, "constexpr")
     signature = {argument: types.get(argument, "i32") for argument in program.arg_names}
     source = triton.compiler.ASTSource(program, signature, fixed)
     compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))

@@ -34,4 +34,12 @@ def test_from_another_scale(train, haat, scale, new):
 @pytest.mark.parametrize("other", [{"num_groups": 3}, {"growth": 4}, {"img_range": 255}])
 def test_weights_that_do_not_fit(train, other):
     torch.save(HAAT(2, **{**SMALL, "num_groups": 2, **other}).state_dict(), "start.pth")
-    train(START, "path:strict_load_g=false", fails=["start.pth", *other])
+    train(START, fails=["start.pth", *other])
+    train(START, FROZEN, "path:strict_load_g=false")
+    assert_same(saved()["params"]["conv_body.weight"], torch.load("start.pth")["conv_body.weight"])
+    listed = {
+        "num_groups": "not used: groups.2\n",
+        "growth": "layers.1,",
+        "img_range": "img_range=255",
+    }
+    assert listed[next(iter(other))] in log()
