@@ -81,6 +81,13 @@ def options(gt: str, lq: str) -> dict[str, Any]:
     return {"name": "benchmark", **folders, **sampling}
 
 
+def our_data_set(opt: dict[str, Any]) -> Any:
+    from haat_arch.training.dataset import ImagePairs
+    from haat_arch.training.sections import Data, filled
+
+    return ImagePairs(filled(Data, opt | {"type": "PairedImageDataset"}, key="train"), opt["scale"])
+
+
 def sampling_rate(kind: Any, home: str) -> float:
     """In a loader's worker, whose own start is left out."""
     dataset = kind(options(f"{home}/HR.lmdb", f"{home}/LR_x4.lmdb"))
@@ -91,20 +98,16 @@ def sampling_rate(kind: Any, home: str) -> float:
 
 
 def checking_time(count: int) -> float:
-    from haat_arch.training.pairs import find_pairs
-
     for folder, side in ("gt", 256), ("lq", 64):
         os.mkdir(folder)
         content = cv2.imencode(".png", np.zeros((side, side, 3), np.uint8))[1].tobytes()
         for n in range(count):
             Path(f"{folder}/{n}.png").write_bytes(content)
-    return seconds(lambda: find_pairs(options("gt", "lq")))
+    return seconds(lambda: our_data_set(options("gt", "lq")))
 
 
 def main() -> None:
     from basicsr.data.paired_image_dataset import PairedImageDataset
-
-    from haat_arch.training.dataset import CheckedPairs
 
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=12)
@@ -124,7 +127,7 @@ def main() -> None:
         for home, job in jobs.items():
             speed = args.images / seconds(job)
             size = sum(path.stat().st_blocks * 512 for path in Path(home).glob("*.lmdb/*"))
-            rates = [sampling_rate(kind, home) for kind in (PairedImageDataset, CheckedPairs)]
+            rates = [sampling_rate(kind, home) for kind in (PairedImageDataset, our_data_set)]
             row(home, f"{speed:.2f}", f"{size / args.images / 1e6:.1f}", *map(round, rates))
         print(f"\nChecking {args.pairs:,} pairs of PNG files: {checking_time(args.pairs):.1f} s")
 

@@ -12,8 +12,9 @@ from pathlib import Path
 from .cli.parsers import basicsr_parser
 from .data.prepare import prepare_test, prepare_train
 from .inference.arrays import Upscaler
-from .inference.evaluate import evaluate, mean
-from .inference.report import as_tables
+from .inference.evaluate import Entrant, Evaluation
+from .inference.networks import Model
+from .inference.report import as_text, lead_over
 from .training.loop import train
 
 SCALE = 2
@@ -46,6 +47,7 @@ def run_demo(folder: Path, steps: int | None = None) -> None:
     train(basicsr_parser().parse_args(["train", "-opt", recipe, "--force_yml", *overrides]), folder)
 
     weights, sheet = folder / "experiments/demo/models/net_g_latest.pth", folder / "comparison.png"
-    (result,) = evaluate(Upscaler(weights), "HAAT", [data / "unseen"], SCALE, sheet=sheet)
-    gain = mean(result.images)["psnr_y"] - mean(result.bicubic)["psnr_y"]
-    print(f"\n{as_tables([result])}\n\nHAAT against bicubic: {gain:+.2f} dB. See {sheet}")
+    entrant = Entrant("HAAT", Upscaler(Model(weights).open(), precision="fp32"))
+    (result,) = Evaluation([entrant], SCALE, sheet=sheet).run([data / "unseen"])
+    gain = lead_over(result, "bicubic").mean
+    print(f"\n{as_text([result])}\n\nHAAT against bicubic: {gain:+.2f} dB. See {sheet}")

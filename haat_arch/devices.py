@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import platform
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -15,9 +17,11 @@ from .errors import UserError, first_line
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
+    if not name:
+        name = "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else name
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return torch.empty(0, device=device).device
+        return torch.empty(0, device=torch.device(name)).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise UserError(f"cannot use the device '{name}': {first_line(error)}") from error
 
@@ -27,15 +31,21 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can be allocated now. On the CPU, a container's limit counts too."""
+    """Bytes that can be allocated now. On the CPU, a container's and a process's limits count."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info()
     for limit in "memory.max", "memory/memory.limit_in_bytes":
         with contextlib.suppress(OSError, ValueError):
-            allowed = int(Path("/sys/fs/cgroup", limit).read_text())
-            free = min(free, allowed - psutil.Process().memory_info().rss)
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()) - used.rss)
+    if sys.platform == "linux":
+        import resource
+
+        for kind, taken in (resource.RLIMIT_DATA, used.data), (resource.RLIMIT_AS, used.vms):
+            allowed, _ = resource.getrlimit(kind)
+            if allowed != resource.RLIM_INFINITY:
+                free = min(free, allowed - taken)
     return free
 
 
@@ -50,10 +60,18 @@ def keep_freed_memory() -> None:
 @contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Whether a GPU may round the inputs of fp32 products to 10 bits."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    matmul: Any = torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    settings: list[tuple[Any, str, Any, Any]]
+    try:
+        settings = [(each, "allow_tf32", each.allow_tf32, allowed) for each in (matmul, cudnn)]
+    except RuntimeError:  # the caller uses PyTorch's newer switches, which do not mix with these
+        wanted, newer = "tf32" if allowed else "ieee", (matmul, cudnn.conv)
+        settings = [(each, "fp32_precision", each.fp32_precision, wanted) for each in newer]
+    for backend, name, _, value in settings:
+        setattr(backend, name, value)
     try:
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        for backend, name, before, _ in settings:
+            setattr(backend, name, before)

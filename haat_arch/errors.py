@@ -9,7 +9,7 @@ class UserError(ValueError):
     """A bad file, option or argument. The message names it."""
 
 
-class Stopped(Exception):
+class Stopped(BaseException):
     """A signal ended the work early, and cleanly."""
 
     def __init__(self, message: str, signal: int) -> None:
@@ -38,3 +38,9 @@ def require_extra(*modules: str) -> None:
     """Stop with the install line unless the modules of an optional feature are there."""
     if missing := [module for module in modules if not importlib.util.find_spec(module)]:
         raise UserError(f"{missing[0]} is not installed. Run: pip install {' '.join(modules)}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """A GPU has an error class for it. On a CPU, PyTorch and its libraries only say so."""
+    signs = ("memoryerror", "out of memory", "allocate memory", "bad_alloc", "could not create a")
+    return any(sign in repr(error).lower() for sign in signs)

@@ -31,11 +31,6 @@ def atomic_write(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         raise UserError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def refuse_existing(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
-        raise UserError(f"{path} exists; pass --overwrite to replace it")
-
-
 @contextmanager
 def exclusive(folder: Path) -> Iterator[None]:
     """Keep a second process out of a folder. The lock ends with its process, however that ends."""

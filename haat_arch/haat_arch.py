@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import itertools
 import math
 import sys
 import warnings
@@ -27,6 +28,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -97,7 +99,7 @@ class HAAT(nn.Module):
     ) -> None:
         super().__init__()
         if upscale is None:
-            upscale = 4 if scale is None else scale
+            upscale = default_scale() if scale is None else scale
         self.upscale, self.in_chans, self.embed_dim = upscale, in_chans, embed_dim
         self.window_size, self.growth = window_size, growth
         self.grid_interval, self.grid_region = grid_interval, grid_region
@@ -155,9 +157,10 @@ class HAAT(nn.Module):
             raise ValueError(f"HAAT takes [B, {self.in_chans}, H, W], got {list(image.shape)}")
         x = pad_to_multiple((image - self.mean) * self.img_range, self.window_size)
         x = x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)  # channels last in memory
-        f0 = self.conv_first(x)
-        x = self.conv_body(self.deep_features(f0)) + f0
-        x = in_strips(self.upsampler, x, axis=2)
+        with without_fp16(x):
+            f0 = self.conv_first(x)
+            x = self.conv_body(self.deep_features(f0)) + f0
+            x = in_strips(self.upsampler, x, axis=2)
 
         height, width = image.shape[2] * self.upscale, image.shape[3] * self.upscale
         x = x.narrow(2, 0, height).narrow(3, 0, width).contiguous() / self.img_range
@@ -183,7 +186,7 @@ class HAAT(nn.Module):
     def get_extra_state(self) -> Tensor:
         """The format version and the settings that no shape reveals, for the state dict."""
         values = [FORMAT_VERSION, *(getattr(self, name) for name in SAVED_SETTINGS)]
-        return torch.tensor(values, dtype=torch.float64, device="cpu")
+        return torch.tensor(values, dtype=torch.float32, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         """Adopt nothing, as the constructor wins, but point out weights that will not suit."""
@@ -398,9 +401,8 @@ class DropPath(nn.Module):
     def forward(self, x: Tensor, windows: Windows) -> Tensor:  # [G, N, C] -> [G, N, C]
         if not self.training or self.rate == 0:
             return x
-        keep = x.new_empty(windows.batch, 1, dtype=torch.float32).bernoulli_(1 - self.rate)
-        by_image = x.reshape(windows.batch, -1)
-        return (by_image * (keep / (1 - self.rate)).to(x.dtype)).view(x.shape)
+        keep = (torch.rand(windows.batch, 1, device=x.device) >= self.rate) / (1 - self.rate)
+        return (x.reshape(windows.batch, -1) * keep.to(x.dtype)).view(x.shape)
 
 
 def make_upsampler(kind: str, dim: int, out: int, upscale: int) -> nn.Sequential:
@@ -437,7 +439,32 @@ def swin_linear(width: int, out: int) -> nn.Linear:
 @torch.no_grad()
 def init_local(net: HAAT) -> None:
     """Starting weights with which every layer works on local detail from the first step."""
-    raise NotImplementedError
+    filters = net.conv_first.weight
+    filters -= filters.mean((2, 3), keepdim=True)  # they answer to edges, and not to brightness
+    neighbours = itertools.cycle(
+        [(0, 1), (1, 0), (0, -1), (-1, 0), (1, 1), (-1, 1), (-1, -1), (1, -1)]
+    )
+    offsets = all_offsets(net.window_size, net.window_size, filters.device).float()
+
+    for name, layer in net.named_modules():
+        if isinstance(layer, nn.Linear) and name.endswith(("qkv", "proj", ".g", "fc1", "fc2")):
+            layer.weight.normal_(std=layer.in_features**-0.5)
+    for layer in net.modules():
+        if isinstance(layer, WindowAttention | GridAttention):
+            queries_and_keys, _ = layer.qkv.weight.split(2 * layer.proj.in_features)
+            queries_and_keys *= 0.3  # so that position decides at first
+        if isinstance(layer, WindowAttention):  # each head looks at one neighbour, as a tap does
+            for head in range(layer.heads):
+                distance = (offsets - offsets.new_tensor(next(neighbours))).norm(dim=1)
+                layer.position_table[:, head] = -2 * distance
+        if isinstance(layer, DenseLayer):  # x + attn(x) is then a difference between neighbours
+            _, _, values = layer.attn.qkv.weight.chunk(3)
+            layer.attn.proj.weight.copy_(-nn.init.orthogonal_(values).T)
+        if isinstance(layer, SDRCB):
+            layer.get_parameter("layers.4.transition.weight").mul_(4)  # against equation 2's 0.2
+        if isinstance(layer, HGAB):
+            layer.norm1.weight.fill_(0.2)
+            layer.norm2.weight.fill_(0.2)
 
 
 # Windows: which pixels attend to which
@@ -593,7 +620,7 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
-# Checks and registration
+# Checks, and what the host frameworks need
 
 
 def require(holds: bool, rule: str, **setting: object) -> None:
@@ -617,6 +644,27 @@ def require_numbers(**settings: Any) -> None:
 def require_flags(**settings: Any) -> None:
     for name, value in settings.items():
         require(isinstance(value, bool), "true or false", **{name: value})
+
+
+def without_fp16(x: Tensor) -> contextlib.AbstractContextManager:
+    """Turn a GPU's fp16 autocast into bf16, or into fp32 if it has none.
+
+    In fp16 the blocks' first gradients vanish, and trained activations overflow. DataParallel and
+    traiNNer-redux pick it unasked.
+    """
+    is_autocast = x.is_cuda and torch.is_autocast_enabled("cuda")
+    if not is_autocast or torch.get_autocast_dtype("cuda") != torch.float16:
+        return contextlib.nullcontext()
+    if torch.cuda.get_device_capability(x.device)[0] < 8:
+        return torch.autocast("cuda", enabled=False)
+    return torch.autocast("cuda", torch.bfloat16)
+
+
+def default_scale() -> int:
+    """neosr passes no scale, and leaves its networks to look it up."""
+    if __name__.startswith("neosr."):
+        return importlib.import_module("neosr.archs.arch_util").net_opt()[0]
+    return 4
 
 
 def register(network: type[nn.Module] = HAAT) -> None:
@@ -765,12 +813,12 @@ class LinearAsConvolution(TorchFunctionMode):
     ) -> Any:
         if function is not F.linear or kwargs or types or args[0].numel() < 2**15:
             return function(*args, **(kwargs or {}))
-        x, weight, *bias = args
+        x, weight, bias = args if len(args) == 3 else (*args, None)
         if weight.ndim != 2 or weight.layout != torch.strided:
             return function(*args)
         image = x.reshape(1, -1, x.shape[-2], x.shape[-1]).contiguous().permute(0, 3, 1, 2)
         # Dilation does nothing to a 1x1 kernel, but selects oneDNN on a single thread too.
-        image = F.conv2d(image, weight[:, :, None, None], *bias, dilation=2)
+        image = F.conv2d(image, weight[:, :, None, None], bias, dilation=2)
         return image.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
 
 
@@ -787,9 +835,19 @@ def fused_attention(
     if q.is_cpu and torch.is_grad_enabled() and not is_traced():
         return LeanAttention.apply(q, k, v, bias, pieces, penalty)
     mask = with_mask(bias, pieces, penalty)
-    if q.is_cuda and width % 8:  # zeros change no result
+    if not q.is_cuda:
+        return F.scaled_dot_product_attention(q, k, v, mask)
+    if width % 8:  # zeros change no result
         q, k, v = (F.pad(x, (0, -width % 8)) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, mask, scale=width**-0.5)[..., :width]
+    with without_cudnn_attention():
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=width**-0.5)[..., :width]
+
+
+def without_cudnn_attention() -> contextlib.AbstractContextManager:
+    """cuDNN makes a plan for each new shape, and in inference every picture brings some."""
+    if torch.is_grad_enabled() or is_traced():
+        return contextlib.nullcontext()
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 class LeanAttention(torch.autograd.Function):

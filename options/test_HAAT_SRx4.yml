@@ -22,6 +22,27 @@ datasets:
     dataroot_lq: datasets/Set14/LR_x4
     io_backend: {type: disk}
 
+# Scored too if their folders are there. Stock BasicSR ignores this section.
+optional_datasets:
+  test_3:
+    name: BSD100
+    type: PairedImageDataset
+    dataroot_gt: datasets/BSD100/HR_x4
+    dataroot_lq: datasets/BSD100/LR_x4
+    io_backend: {type: disk}
+  test_4:
+    name: Urban100
+    type: PairedImageDataset
+    dataroot_gt: datasets/Urban100/HR_x4
+    dataroot_lq: datasets/Urban100/LR_x4
+    io_backend: {type: disk}
+  test_5:
+    name: Manga109
+    type: PairedImageDataset
+    dataroot_gt: datasets/Manga109/HR_x4
+    dataroot_lq: datasets/Manga109/LR_x4
+    io_backend: {type: disk}
+
 network_g:
   type: HAAT
   upscale: 4

@@ -1,7 +1,4 @@
 # HAAT-L: 12 groups, the depth of DRCT-L, whose weights pretrain_network_g can take.
-# It assumes 8 GPUs at 4 samples each, a batch of 32:
-#   torchrun --nproc-per-node 8 -m haat_arch train -opt options/train_HAAT-L_SRx4.yml
-# On fewer GPUs, raise batch_size_per_gpu or see train_HAAT_SRx4_one_gpu.yml.
 name: train_HAAT-L_SRx4
 model_type: SRModel
 scale: 4
@@ -58,6 +55,7 @@ path:
 train:
   total_iter: 500000
   warmup_iter: -1
+  batch: 32  # on any number of GPUs. Stock BasicSR ignores it, and needs 8 GPUs for this batch
   ema_decay: 0.999
   optim_g:
     type: Adam

@@ -1,7 +1,4 @@
 # The paper's network at x2, from scratch on DF2K, with DRCT's schedule.
-# It assumes 8 GPUs at 4 samples each, a batch of 32:
-#   torchrun --nproc-per-node 8 -m haat_arch train -opt options/train_HAAT_SRx2.yml
-# On fewer GPUs, raise batch_size_per_gpu or see train_HAAT_SRx4_one_gpu.yml.
 name: train_HAAT_SRx2
 model_type: SRModel
 scale: 2
@@ -58,6 +55,7 @@ path:
 train:
   total_iter: 500000
   warmup_iter: -1
+  batch: 32  # on any number of GPUs. Stock BasicSR ignores it, and needs 8 GPUs for this batch
   ema_decay: 0.999
   optim_g:
     type: Adam

@@ -1,8 +1,5 @@
 # x3 from a trained x2 network, in half the steps at half the rate.
 # Needs this package's `basicsr train`; in a fork, first run `haat convert --scale 3` on the weights.
-# It assumes 8 GPUs at 4 samples each, a batch of 32:
-#   torchrun --nproc-per-node 8 -m haat_arch train -opt options/train_HAAT_SRx3_from_x2.yml
-# On fewer GPUs, raise batch_size_per_gpu or see train_HAAT_SRx4_one_gpu.yml.
 name: train_HAAT_SRx3_from_x2
 model_type: SRModel
 scale: 3
@@ -59,6 +56,7 @@ path:
 train:
   total_iter: 250000
   warmup_iter: -1
+  batch: 32  # on any number of GPUs. Stock BasicSR ignores it, and needs 8 GPUs for this batch
   ema_decay: 0.999
   optim_g:
     type: Adam

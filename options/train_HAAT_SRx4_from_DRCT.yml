@@ -1,8 +1,5 @@
 # HAAT from DRCT's weights, which score the same until the first step.
 # Needs this package's `basicsr train`; in a fork, first run `haat convert --add-hgab` on the weights.
-# It assumes 8 GPUs at 4 samples each, a batch of 32:
-#   torchrun --nproc-per-node 8 -m haat_arch train -opt options/train_HAAT_SRx4_from_DRCT.yml
-# On fewer GPUs, raise batch_size_per_gpu or see train_HAAT_SRx4_one_gpu.yml.
 name: train_HAAT_SRx4_from_DRCT
 model_type: SRModel
 scale: 4
@@ -59,6 +56,7 @@ path:
 train:
   total_iter: 250000
   warmup_iter: -1
+  batch: 32  # on any number of GPUs. Stock BasicSR ignores it, and needs 8 GPUs for this batch
   ema_decay: 0.999
   optim_g:
     type: Adam

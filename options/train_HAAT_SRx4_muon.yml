@@ -1,8 +1,5 @@
 # The paper's recipe with Muon, which beat Adam on a small HAAT. UNTESTED AT THIS SIZE.
 # Needs this package's `basicsr train`; stock BasicSR has only Adam.
-# It assumes 8 GPUs at 4 samples each, a batch of 32:
-#   torchrun --nproc-per-node 8 -m haat_arch train -opt options/train_HAAT_SRx4_muon.yml
-# On fewer GPUs, raise batch_size_per_gpu or see train_HAAT_SRx4_one_gpu.yml.
 name: train_HAAT_SRx4_muon
 model_type: SRModel
 scale: 4
@@ -59,6 +56,7 @@ path:
 train:
   total_iter: 500000
   warmup_iter: -1
+  batch: 32  # on any number of GPUs. Stock BasicSR ignores it, and needs 8 GPUs for this batch
   ema_decay: 0.999
   optim_g:
     type: Muon

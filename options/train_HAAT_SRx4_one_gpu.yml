@@ -1,4 +1,4 @@
-# The paper's recipe on one GPU: 4 passes of 8 samples make its batch of 32.
+# The paper's recipe with 8 samples at a time, which is faster where a GPU has the memory.
 # Needs this package's `basicsr train`; stock BasicSR would train at batch 8.
 #   basicsr train -opt options/train_HAAT_SRx4_one_gpu.yml
 name: train_HAAT_SRx4_one_gpu
@@ -57,6 +57,7 @@ path:
 train:
   total_iter: 500000
   warmup_iter: -1
+  batch: 32  # on any number of GPUs. Stock BasicSR ignores it, and needs 8 GPUs for this batch
   ema_decay: 0.999
   optim_g:
     type: Adam
@@ -69,7 +70,6 @@ train:
     gamma: 0.5
   pixel_opt:
     type: L1Loss
-  accumulate: 4
   # On where the GPU has them. Stock BasicSR ignores these two, and is only slower for it.
   bf16: auto
   compile: auto

@@ -8,10 +8,10 @@ manual_seed: 0
 
 datasets:
   train:
-    name: small
+    name: mixed
     type: PairedImageDataset
-    dataroot_gt: datasets/small/HR.lmdb
-    dataroot_lq: datasets/small/LR_x2.lmdb
+    dataroot_gt: datasets/mixed/HR.lmdb
+    dataroot_lq: datasets/mixed/LR_x2.lmdb
     io_backend: {type: lmdb}
     gt_size: 64
     use_hflip: true
@@ -28,9 +28,9 @@ datasets:
 network_g:
   type: HAAT
   upscale: 2
-  embed_dim: 64
+  embed_dim: 48
   num_groups: 2
-  num_heads: 2
+  num_heads: 4
   window_size: 8
   growth: 16
   grid_region: 32
@@ -40,21 +40,33 @@ network_g:
   drop_path_rate: 0
   upsampler: pixelshuffledirect
   bicubic_skip: true
+  img_range: 8
+  init: local
 
 path:
   pretrain_network_g: experiments/train_tiny_x4/models/net_g_best.pth
 
 train:
-  total_iter: 3000
-  warmup_iter: 50
-  ema_decay: 0.99
-  optim_g: {type: Muon, lr: !!float 1.5e-3, weight_decay: 0.02, nesterov: true}
-  scheduler: {type: CosineAnnealingRestartLR, periods: [3000], eta_min: !!float 2e-5}
-  pixel_opt: {type: L1Loss}
+  total_iter: 20000
+  warmup_iter: 20
+  ema_decay: 0.998
+  optim_g:
+    type: Muon
+    lr: !!float 2e-3
+    fallback_lr_scale: 0.1  # AdamW's rate, for the outer layers, norms and tables
+    momentum: 0.9
+    nesterov: true
+    weight_decay: 0.04
+  scheduler:
+    type: CosineAnnealingRestartLR
+    periods: [20000]
+    restart_weights: [1]
+    eta_min: !!float 2e-5
+  pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
   bf16: true  # on a CPU without bf16 instructions, false is much faster
 
 val:
-  val_freq: 500
+  val_freq: 1000
   metrics:
     psnr_y: {type: calculate_psnr, crop_border: 2, test_y_channel: true}
 

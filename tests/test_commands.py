@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from haat_arch.inference.info import count_flops
+from haat_arch.inference.info import Cost
 from tests.helpers import ROOT, python, read_rgb, small_net
 
 
@@ -16,12 +16,15 @@ def test_info(haat):
     assert "15,383,541" in haat("info", ROOT / "options/train_HAAT_SRx4.yml")
     torch.save(small_net(upscale=3).state_dict(), "a.pth")
     assert re.search(r"upscale +3", haat("info", "a.pth"))
+    text = haat("info", ROOT / "options/train_HAAT_SRx4.yml", "--size", "320x180")
+    macs, flops = (float(x.replace(",", "")) for x in re.findall(r"([\d,.]+) G", text))
+    assert "for a 320x180 input" in text and flops == pytest.approx(2 * macs, abs=0.2)
     haat("info", "tiny_x4", fails="did you mean 'tiny-x4'")
 
 
 def test_flops_count_attention_and_grow_with_the_area():
     def flops(side, window):
-        return count_flops(small_net(hgab=False, window_size=window).to("meta"), 3, side, side)
+        return 2 * Cost.of(small_net(hgab=False, window_size=window), side, side).macs
 
     widths = 12 + 17 + 22 + 27 + 32
     assert flops(16, 8) - flops(16, 4) == 16 * 16 * 4 * (64 - 16) * widths

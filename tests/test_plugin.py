@@ -78,12 +78,14 @@ def test_other_hosts_and_none():
         shutil.copy(ARCH, Path(host, folder))
         if host != "basicsr":  # a fork of that name with no registry
             Path(host, "utils/registry.py").write_text(REGISTRY)
+    Path("neosr/archs/arch_util.py").write_text("def net_opt(): return 2, True")
     shutil.copy(ARCH, "alone.py")
     script = """
 import sys, torch, alone, basicsr.models.haat_arch
 assert "haat_arch" not in sys.modules
 import neosr.archs.haat_arch
 entries = sys.modules["neosr.utils.registry"].ARCH_REGISTRY._obj_map
+assert entries["HAAT"](num_groups=1).upscale == 2
 print({name: cls.__module__ for name, cls in entries.items()})
 import traiNNer, haat_arch.haat_arch, traiNNer.archs.haat_arch
 found = sys.modules["traiNNer.utils.registry"].ARCH_REGISTRY._obj_map["haat"]

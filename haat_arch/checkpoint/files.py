@@ -54,7 +54,7 @@ def write_file(contents: dict[str, Any], path: Path) -> None:
         if path.suffix.lower() == ".safetensors":
             tensors = {key: value.contiguous() for key, value in contents["params"].items()}
             records = {key: value for key, value in contents.items() if key != "params"}
-            records["crc32"] = _checksum(tensors)
+            records["crc32"] = checksum(tensors)
             file.write(safetensors.torch.save(tensors, {"haat": json.dumps(records)}))
         else:
             buffer = io.BytesIO()  # torch.save would turn a full disk into an obscure error
@@ -76,13 +76,15 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     with safetensors.safe_open(path, "pt") as file:
         tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         records = json.loads((file.metadata() or {}).get("haat", "{}"))
-    if "crc32" in records and records.pop("crc32") != _checksum(tensors):
+    if "crc32" in records and records.pop("crc32") != checksum(tensors):
         raise ValueError("its checksum is wrong")
     return {**records, "params": tensors}
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
+def checksum(tensors: Mapping[str, Tensor]) -> int:
     total = 0
     for key in sorted(tensors):
-        total = zlib.crc32(tensors[key].detach().flatten().view(torch.uint8).numpy().data, total)
+        total = zlib.crc32(
+            tensors[key].detach().cpu().flatten().view(torch.uint8).numpy().data, total
+        )
     return total

@@ -31,7 +31,7 @@ def saved_settings(state: State, source: str) -> dict[str, Any]:
     if len(values) <= len(SAVED_SETTINGS) or not all(map(math.isfinite, values)):
         raise UserError(f"{source}: {SETTINGS_KEY} is damaged")
     interval, region, img_range, skip = values[1:5]
-    saved = round(interval), round(region), img_range, skip > 0.5
+    saved = round(interval), round(region), float(f"{img_range:.7g}"), skip > 0.5
     return dict(zip(SAVED_SETTINGS, saved, strict=True))
 
 

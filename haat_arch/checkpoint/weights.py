@@ -18,7 +18,10 @@ State = dict[str, Tensor]
 
 SETTINGS_KEY = "_extra_state"
 # Where BasicSR, Lightning, timm and plain training loops keep a state dict, the best first.
-CONTAINERS = ("params_ema", "params", "state_dict_ema", "state_dict", "model_state_dict", "model")
+CONTAINERS = (
+    *("params_ema", "params-ema", "params"),
+    *("state_dict_ema", "state_dict", "model_state_dict", "model", "net"),
+)
 
 
 class Weights(NamedTuple):
@@ -39,7 +42,8 @@ def read_weights(path: PathLike, prefer: str | None = "params_ema") -> Weights:
 def pick_weights(contents: Any, source: PathLike, prefer: str | None = "params_ema") -> Weights:
     """The state dict inside a checkpoint, without any wrapper's prefix."""
     if isinstance(contents, Mapping):
-        for container in (prefer, *CONTAINERS):
+        only = list(contents) if len(contents) == 1 else []
+        for container in (prefer, *CONTAINERS, *only):
             if container and _is_state(contents.get(container)):
                 network = Blueprint.from_record(contents.get("network"), source)
                 return Weights(_unwrapped(contents[container]), str(source), container, network)
@@ -48,18 +52,18 @@ def pick_weights(contents: Any, source: PathLike, prefer: str | None = "params_e
     raise UserError(f"{source}: holds no network weights ('params_ema', 'params' or a state dict)")
 
 
-def checkpoint_of(nets: Mapping[str, nn.Module], blueprint: Blueprint) -> dict[str, Any]:
+def checkpoint_of(nets: Mapping[str, nn.Module], blueprint: Blueprint | None) -> dict[str, Any]:
     """What we write for the networks that a blueprint built: a state dict under each key."""
     contents: dict[str, Any] = {}
+    if blueprint and not blueprint.is_stock:
+        contents["network"] = blueprint.record()
     for key, net in nets.items():
         state = contents[key] = {name: value.cpu() for name, value in net.state_dict().items()}
         if not all(value.isfinite().all() for value in state.values()):
             raise UserError("the weights are no longer finite and were not saved; lower lr")
-        if not blueprint.is_stock and SETTINGS_KEY in state and not is_marked(state):
+        if "network" in contents and SETTINGS_KEY in state and not is_marked(state):
             # Tools such as spandrel pass on the state dict alone, so it carries a mark too.
             state[SETTINGS_KEY] = torch.cat([state[SETTINGS_KEY], torch.ones(1)])
-    if not blueprint.is_stock:
-        contents["network"] = blueprint.record()
     return contents
 
 
@@ -77,6 +81,6 @@ def _unwrapped(wrapped: Mapping[Any, Tensor]) -> State:
     if averaged := [key for key in state if key.startswith("ema_model.")]:
         state = {key.removeprefix("ema_model."): state[key] for key in averaged}
     return {
-        re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", "")): value
+        re.sub(r"^(module\.|netG\.)+", "", key.replace("_orig_mod.", "")): value
         for key, value in state.items()
     }

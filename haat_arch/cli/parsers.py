@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
 from .. import __version__
 
-MODEL = "a HAAT or DRCT checkpoint, or tiny-x2, tiny-x3 or tiny-x4"
+MODEL = "a checkpoint, or tiny-x2, tiny-x3 or tiny-x4"
 SCALES = (1, 2, 3, 4, 8)
 
 
@@ -24,6 +25,7 @@ def haat_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_upscale(commands)
     _add_evaluate(commands)
+    _add_lam(commands)
     _add_prepare(commands)
     _add_basicsr(commands)
 
@@ -35,9 +37,9 @@ def haat_parser() -> ArgumentParser:
     _add_network(add)
     _add_overwrite(add)
 
-    add = _command(commands, "info", "show a network's settings, parameters and FLOPs")
+    add = _command(commands, "info", "show a network's settings, parameters, MACs and FLOPs")
     add("model", metavar="MODEL", help=f"{MODEL}, or an option file")
-    add("--size", type=_positive, default=64, help="side of the input for the FLOPs (64)")
+    add("--size", type=_size, default=(64, 64), metavar="WxH", help="of the input (64x64)")
     _add_network(add)
 
     add = _command(commands, "init", "write options/ and datasets/ into a folder")
@@ -59,6 +61,40 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> tuple[int, int]:
+    sides = [_positive(side) for side in text.lower().split("x", 1)]
+    if max(sides) > 2**15:
+        raise ArgumentTypeError(f"a side may be at most {2**15}, got {text!r}")
+    return sides[0], sides[-1]
+
+
+def _number(text: str) -> float:
+    try:
+        number = float(text.lower().removeprefix("x"))
+    except ValueError:
+        number = math.nan
+    if not 0 < number < math.inf:
+        raise ArgumentTypeError(f"must be a positive number, got {text!r}")
+    return number
+
+
+def _reductions(text: str) -> Path | str:
+    return text if text == "bicubic" else Path(text)
+
+
+def _add_lr(add: Any) -> None:
+    summary = "the LR images, or 'bicubic' for new ones (those beside the HR folder, if any)"
+    add("--lr", type=_reductions, metavar="DIR", help=summary)
+
+
+def _add_peak(add: Any) -> None:
+    add("--peak", type=_number, help="white in data of over 8 bits, such as 4095 (from the data)")
+
+
+def _add_against(add: Any) -> None:
+    add("--against", nargs="+", action="extend", default=[], metavar="MODEL", help="its rivals")
+
+
 def _add_import(add: Any) -> None:
     summary = "a file or module that registers a network"
     add("--import", dest="imports", action="append", default=[], metavar="FILE", help=summary)
@@ -70,7 +106,7 @@ def _add_network(add: Any) -> None:
 
 
 def _add_overwrite(add: Any) -> None:
-    add("--overwrite", action="store_true", help="replace earlier output")
+    add("--overwrite", action="store_true", help="replace this command's earlier output")
 
 
 def _add_device(add: Any, precision: str) -> None:
@@ -96,19 +132,30 @@ def _add_upscale(commands: Any) -> None:
     add("inputs", metavar="INPUT", type=Path, nargs="+", help="pictures and folders")
     add("-o", "--out", help="a folder, or a file name for one picture (upscaled/)")
     add("--model", help=f"{MODEL} (tiny-x4)")
-    add("--scale", type=int, choices=SCALES, help="picks the bundled model")
-    add("--format", choices=["png", "tiff", "webp", "jpg", "bmp"], help="in a folder (png)")
+    add("--scale", type=_number, help="any factor above 1 (the model's)")
+    _add_peak(add)
+    add(
+        "--format",
+        choices=["png", "tiff", "webp", "jpg", "bmp"],
+        help="in a folder (png, or tiff for what that cannot hold)",
+    )
     _add_network(add)
     _add_device(add, "auto")
     _add_overwrite(add)
 
 
 def _add_evaluate(commands: Any) -> None:
-    add = _command(commands, "evaluate", "score a model by PSNR and SSIM")
+    summary = "score models by PSNR and SSIM"
+    parser = commands.add_parser("evaluate", help=summary, description=summary)
+    add, add_form = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add("model", metavar="MODEL", help=f"{MODEL}, or bicubic")
-    add("folders", metavar="DIR", type=Path, nargs="+", help="HR images, or a prepared test set")
+    add("folders", metavar="DIR", type=Path, nargs="+", help="HR images, or a data set")
+    _add_against(add)
+    _add_lr(add)
+    _add_peak(add)
     add("--scale", type=int, choices=SCALES, help="the model's; 4 for bicubic")
-    add("--json", action="store_true", help="print JSON instead of tables")
+    add_form("--json", action="store_true", help="print JSON instead of text")
+    add_form("--table", choices=["markdown", "csv", "latex"], help="print a paper's table instead")
     add("--per-image", action="store_true", help="add a row for each image")
     add("--self-ensemble", action="store_true", help="average over 8 flips and turns")
     add("--grid-region", type=_positive, metavar="N", help="side of Grid-MSA's regions")
@@ -116,6 +163,21 @@ def _add_evaluate(commands: Any) -> None:
     add("--sheet", type=Path, metavar="FILE", help="write a comparison of zoomed crops")
     _add_network(add)
     _add_device(add, "fp32")
+    _add_overwrite(add)
+
+
+def _add_lam(commands: Any) -> None:
+    add = _command(commands, "lam", "draw which input pixels a patch of the output draws on")
+    add("model", metavar="MODEL", help=MODEL)
+    add("image", metavar="IMAGE", type=Path, help="an HR image, which is reduced first")
+    add("--at", type=int, nargs=2, required=True, metavar=("X", "Y"), help="the patch's centre")
+    add("-o", "--out", type=Path, required=True, metavar="FILE")
+    _add_against(add)
+    add("--patch", type=_positive, default=16, metavar="N", help="side of the patch (16)")
+    add("--size", type=_positive, default=256, metavar="N", help="side of its surroundings (256)")
+    add("--steps", type=_positive, default=50, metavar="N", help="from blurred to sharp (50)")
+    add("--device", help="cpu, cuda, cuda:1, ... (a GPU if there is one)")
+    _add_network(add)
     _add_overwrite(add)
 
 
@@ -132,4 +194,6 @@ def _add_prepare(commands: Any) -> None:
     for add in train, test:
         add("--out", type=Path, required=True, metavar="DIR")
         add("--scale", type=int, nargs="+", choices=SCALES, default=[2, 3, 4])
+        add("--keep-alpha", action="store_true", help="store transparency as one more channel")
+        _add_lr(add)
         _add_overwrite(add)

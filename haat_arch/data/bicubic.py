@@ -9,22 +9,36 @@ def crop_to_multiple(image: np.ndarray, multiple: int) -> np.ndarray:
 
 
 def shrink(image: np.ndarray, scale: int) -> np.ndarray:
-    """Reduce uint8 [H, W, C], cropped to a multiple of the scale.
+    """Reduce [H, W, C], cropped to a multiple of the scale, to an array of the same type.
 
-    Height goes first, then width, with a rounding to 8 bits after each. At a whole scale every
-    output pixel has the same weights, so each pass is one filter. It is exact in float32: the
-    weights are short binary fractions at x2, x4 and x8, and no sum comes near a tie at x3.
+    Height goes first, then width, and integers are rounded after each. At a whole scale every
+    output pixel has the same weights, so each pass is one filter. For 8 bits, float32 is exact:
+    the weights are short binary fractions at x2, x4 and x8, and no sum comes near a tie at x3.
     """
     reach = 2 * scale
     x = np.abs(np.arange(-reach, reach + scale) - (scale - 1) / 2) / scale
     cubic = np.where(x <= 1, (1.5 * x - 2.5) * x * x + 1, ((2.5 - 0.5 * x) * x - 4) * x + 2)
-    weights, one = (cubic * (x < 2) / scale).astype(np.float32), np.ones(1, np.float32)
+    weights = cubic * (x < 2) / scale
 
-    def filtered(x: np.ndarray, across: np.ndarray, down: np.ndarray) -> np.ndarray:
-        anchor = (reach, 0) if down is one else (0, reach)
-        y = cv2.sepFilter2D(x, cv2.CV_32F, across, down, None, anchor, 0.5, cv2.BORDER_REFLECT)
-        kept = y[:, ::scale] if down is one else y[::scale]
-        return kept.clip(0, 255).astype(np.uint8)
+    cropped = crop_to_multiple(image, scale)
+    # OpenCV limits the channels of an image.
+    groups = [cropped[..., first : first + 4] for first in range(0, image.shape[2], 4)]
+    lower = (_reduce_axis(np.ascontiguousarray(group), weights, scale, 0) for group in groups)
+    return np.dstack([_reduce_axis(group, weights, scale, 1) for group in lower])
 
-    cropped = np.ascontiguousarray(crop_to_multiple(image, scale))
-    return np.atleast_3d(filtered(filtered(cropped, one, weights), weights, one))
+
+def _reduce_axis(image: np.ndarray, weights: np.ndarray, scale: int, axis: int) -> np.ndarray:
+    dtype, reach = image.dtype, 2 * scale
+    if dtype == np.uint8:
+        weights, depth = weights.astype(np.float32), cv2.CV_32F
+    else:
+        image, depth = image.astype(np.float64), cv2.CV_64F
+    one, rounding = np.ones(1, weights.dtype), 0 if dtype.kind == "f" else 0.5
+    across, down, anchor = (weights, one, (reach, 0)) if axis else (one, weights, (0, reach))
+    whole = cv2.sepFilter2D(image, depth, across, down, None, anchor, rounding, cv2.BORDER_REFLECT)
+    kept = whole[:, ::scale] if axis else whole[::scale]
+    if dtype.kind == "i":
+        kept = np.floor(kept)  # the cast rounds towards zero
+    if dtype.kind != "f":
+        kept = kept.clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return kept.astype(dtype)

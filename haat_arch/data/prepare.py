@@ -6,23 +6,29 @@ import json
 import math
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import cv2
 import numpy as np
 from tqdm import tqdm
 
 from ..errors import UserError
+from ..outputs import Inputs
 from ..parallel import cores, map_ahead
-from .bicubic import crop_to_multiple, shrink
-from .images import distinct_names, find_images, read_rgb8, read_size
-from .listing import image_names
-from .stores import FolderStore, LmdbStore, Record, staged
+from .layouts import DataSet, Reductions, find_test_set, find_training_sets
+from .listing import distinct_names, real
+from .originals import Original, originals_of, require_size
+from .ownership import MANIFEST
+from .reading import read_header
+from .stores import FolderStore, LmdbStore, Record, is_plain, staged
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 8-bit RGB alone is still written as format 1
+
+Result = TypeVar("Result")
 
 
 class Cut(NamedTuple):
@@ -37,9 +43,6 @@ class Cut(NamedTuple):
     width: int
 
 
-Plan = Callable[[int, int, int], Iterator[Cut]]  # a source's number, height and width -> its cuts
-
-
 def prepare_train(
     sources: Sequence[Path],
     out: Path,
@@ -48,21 +51,20 @@ def prepare_train(
     stride: int | None = None,
     folders: bool = False,
     overwrite: bool = False,
+    lr: Reductions = None,
+    keep_alpha: bool = False,
 ) -> None:
     """Write aligned sub-images to HR.lmdb, LR_x2.lmdb and so on, or to folders of those names."""
-    unit = math.lcm(*scales)
+    scales, unit = sorted(set(scales)), math.lcm(*scales)
     stride = stride or max(patch // 2 // unit, 1) * unit
     for name, value in ("--patch", patch), ("--stride", stride):
         if value % unit:
             raise UserError(f"{name} must be a multiple of {unit} at these scales, got {value}")
     if stride > patch:
         raise UserError(f"--stride must be at most --patch ({patch}), got {stride}")
-    found: dict[Path, Path] = {}
-    for source in sources:
-        if not (images := find_images(source)):
-            raise UserError(f"{source}: no images in this folder")
-        found.update({path.resolve(): path for path in images})
-    paths = list(found.values())
+    datasets = [found for source in sources for found in find_training_sets(source, scales, lr)]
+    unique = {real(each.path): each for dataset in datasets for each in originals_of(dataset)}
+    originals = list(unique.values())
 
     def spans(length: int) -> list[tuple[int, int]]:
         length -= length % unit
@@ -71,115 +73,130 @@ def prepare_train(
 
     def plan(number: int, height: int, width: int) -> Iterator[Cut]:
         # BasicSR's keys are ASCII and end at the first dot. The number keeps them apart.
-        name = re.sub(r"[^A-Za-z0-9-]+", "-", paths[number].stem)[:40]
+        name = re.sub(r"[^A-Za-z0-9-]+", "-", originals[number].path.stem)[:40]
         for top, rows in spans(height):
             for left, columns in spans(width):
                 key = f"{number:07d}_{name}_{top:05d}_{left:05d}"
                 yield Cut("HR", key, 1, top, left, rows, columns)
-                for scale in sorted(set(scales)):
+                for scale in scales:
                     yield Cut(f"LR_x{scale}", key, scale, top, left, rows, columns)
 
     store = FolderStore if folders else LmdbStore
-    _write(paths, plan, unit, store, out, rf"(HR|LR_x\d+){re.escape(store.suffix)}", overwrite)
+    _announce(datasets, out)
+    Job(originals, plan, unit, store, keep_alpha).write(out, r"HR|LR_x\d+", overwrite)
 
 
 def prepare_test(
-    source: Path, out: Path, scales: Sequence[int] = (2, 3, 4), overwrite: bool = False
+    source: Path,
+    out: Path,
+    scales: Sequence[int] = (2, 3, 4),
+    overwrite: bool = False,
+    lr: Reductions = None,
+    keep_alpha: bool = False,
 ) -> None:
     """Write HR_x2 and LR_x2 and so on, with each image cropped to a multiple of that scale."""
-    paths = benchmark_images(source)
-    names = distinct_names(Path(path.name) for path in paths)
+    scales = sorted(set(scales))
+    dataset = find_test_set(source, scales, lr)
+    names = distinct_names(Path(path.name) for path in dataset.images)
 
     def plan(number: int, height: int, width: int) -> Iterator[Cut]:
-        for scale in sorted(set(scales)):
+        for scale in scales:
             box = 0, 0, height - height % scale, width - width % scale
             yield Cut(f"HR_x{scale}", names[number], 1, *box)
             yield Cut(f"LR_x{scale}", names[number], scale, *box)
 
-    _write(paths, plan, max(scales), FolderStore, out, r"[HL]R_x\d+", overwrite)
+    _announce([dataset], out)
+    job = Job(originals_of(dataset), plan, max(scales), FolderStore, keep_alpha)
+    job.write(out, r"[HL]R_x\d+", overwrite)
 
 
-def benchmark_images(folder: Path) -> list[Path]:
-    """The images in a folder's HR subfolder or else directly in it. Others often hold LR copies."""
-    folder = folder / "HR" if (folder / "HR").is_dir() else folder
-    if not (names := image_names(folder)):
-        raise UserError(f"{folder}: no images directly in this folder")
-    if deeper := len(find_images(folder)) - len(names):
-        print(f"{folder}: leaving out {deeper} images in subfolders", file=sys.stderr)
-    return [folder / name for name in names]
+def _announce(datasets: Sequence[DataSet], out: Path) -> None:
+    """Say whose LR images are used, once it is sure that the output lies apart from them."""
+    folders = {path.parent for dataset in datasets for path in dataset.files()}
+    Inputs([], folders).keep_out(out / "HR")
+    for dataset in datasets:
+        for scale in dataset.reductions:
+            print(f"{dataset.name}: the LR images at x{scale} come from {dataset.origin(scale)}")
 
 
-def make_pair(path: Path, scale: int) -> tuple[np.ndarray, np.ndarray]:
-    """The LR and HR images that `prepare_test` would write, in RGB."""
-    image = read_rgb8(path)
-    _require_size(path, image.shape, scale)
-    return shrink(image, scale), crop_to_multiple(image, scale)
+@dataclass
+class Job:
+    """Bad images are named and left out, which is an error once the rest is written."""
 
+    originals: list[Original]
+    plan: Callable[[int, int, int], Iterator[Cut]]  # an image's number, height and width
+    least_side: int
+    store: type[FolderStore]
+    keep_alpha: bool
+    failures: int = 0
 
-def _require_size(path: Path, shape: Sequence[int], least: int) -> None:
-    if min(shape[:2]) < least:
-        raise UserError(f"{path}: {shape[1]}x{shape[0]} is too small; a side needs {least} pixels")
+    def write(self, out: Path, family: str, overwrite: bool) -> None:
+        sizes: Counter[str] = Counter()  # bytes for each store
+        readable = []
+        for number, own in self._each(self._measure, range(len(self.originals)), "checking"):
+            readable.append(number)
+            sizes.update(own)
 
+        suffix, written, version = self.store.suffix, {}, 1
+        family, names = f"({family}){re.escape(suffix)}", [name + suffix for name in sizes]
+        sources = [
+            path for each in self.originals for path in (each.path, *each.reductions.values())
+        ]
+        with (
+            staged(out, family, names, sources, sum(sizes.values()), overwrite) as stage,
+            ExitStack() as stack,
+        ):
+            stores = {
+                name: stack.enter_context(closing(self.store(stage / f"{name}{suffix}", size)))
+                for name, size in sizes.items()
+            }
+            for number, (records, plain) in self._each(self._convert, readable, "preparing"):
+                for name, batch in records.items():
+                    stores[name].add(batch)
+                written[number] = str(self.originals[number].path)
+                version = version if plain else FORMAT_VERSION
+            if not written:
+                raise UserError("none of the images could be used")
+            if "HR" in stores:
+                manifest = {"format": version, "sources": written}
+                (stores["HR"].path / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        print(f"Prepared {len(written)} images in {out}")
+        if self.failures:
+            raise UserError(f"{self.failures} of {len(self.originals)} images were left out")
 
-def _write(
-    paths: list[Path],
-    plan: Plan,
-    least_side: int,
-    store: type[FolderStore],
-    out: Path,
-    ours: str,
-    overwrite: bool,
-) -> None:
-    """Carry out a plan. Bad images are named and left out, which is an error at the end."""
-    sizes: dict[str, int] = {}  # bytes for each store
-    readable, failures = [], 0
-
-    def measure(number: int) -> list[Cut]:
-        _require_size(paths[number], size := read_size(paths[number]), least_side)
-        return list(plan(number, *size))
-
-    def convert(number: int) -> dict[str, list[Record]]:
-        images = {1: cv2.cvtColor(read_rgb8(paths[number]), cv2.COLOR_RGB2BGR)}
-        records: dict[str, list[Record]] = {}
-        for cut in plan(number, *images[1].shape[:2]):
-            if cut.scale not in images:
-                images[cut.scale] = shrink(images[1], cut.scale)
-            top, left, rows, columns = (n // cut.scale for n in cut[3:])
-            piece = images[cut.scale][top : top + rows, left : left + columns]
-            records.setdefault(cut.store, []).append(store.encode(cut.key, piece))
-        return records
-
-    def succeeded(results: Iterator, total: int, label: str) -> Iterator[tuple]:
-        nonlocal failures
-        for at, result in enumerate(tqdm(results, label, total, unit="image", disable=None)):
+    def _each(
+        self, function: Callable[[int], Result], numbers: Sequence[int], label: str
+    ) -> Iterator[tuple[int, Result]]:
+        results = map_ahead(function, numbers, cores())
+        shown = tqdm(results, label, len(numbers), unit="image", disable=None)
+        for number, result in zip(numbers, shown, strict=True):
             if isinstance(result, UserError):
-                failures += 1
+                self.failures += 1
                 tqdm.write(f"error: {result}", sys.stderr)
             else:
-                yield at, result
+                yield number, result
 
-    measured = map_ahead(measure, range(len(paths)), cores())
-    for number, cuts in succeeded(measured, len(paths), "checking"):
-        readable.append(number)
-        for cut in cuts:
-            size = 3 * cut.height * cut.width // cut.scale**2 + 4096
-            sizes[cut.store] = sizes.get(cut.store, 0) + size
+    def _measure(self, number: int) -> Counter[str]:
+        header = read_header(path := self.originals[number].path)
+        require_size(path, header[:2], self.least_side)
+        channels = header.sample_channels + self.keep_alpha
+        sizes: Counter[str] = Counter()
+        for cut in self.plan(number, header.height, header.width):
+            values = channels * cut.height * cut.width // cut.scale**2
+            sizes[cut.store] += values * np.dtype(header.dtype).itemsize + 4096
+        return sizes
 
-    with staged(out, ours, paths, sum(sizes.values()), overwrite) as stage, ExitStack() as stack:
-        stores = {
-            name: stack.enter_context(closing(store(stage / f"{name}{store.suffix}", size)))
-            for name, size in sizes.items()
-        }
-        converted, written = map_ahead(convert, readable, cores()), {}
-        for at, records in succeeded(converted, len(readable), "preparing"):
-            for name, batch in records.items():
-                stores[name].add(batch)
-            written[readable[at]] = str(paths[readable[at]])
-        if not written:
-            raise UserError("none of the images could be used")
-        if "HR" in stores:
-            manifest = {"format": FORMAT_VERSION, "sources": written}
-            (stores["HR"].path / ".sources.json").write_text(json.dumps(manifest, indent=1))
-    print(f"Prepared {len(written)} images in {out}")
-    if failures:
-        raise UserError(f"{failures} of {len(paths)} images were left out")
+    def _convert(self, number: int) -> tuple[dict[str, list[Record]], bool]:
+        """The records for each store, and whether they are all 8-bit RGB."""
+        original = self.originals[number]
+        high = original.read(keep_alpha=self.keep_alpha)
+        reduced: dict[int, np.ndarray] = {}
+        records: dict[str, list[Record]] = {}
+        for cut in self.plan(number, *high.shape[:2]):
+            if cut.store.startswith("LR") and cut.scale not in reduced:
+                reduced[cut.scale] = original.reduced(high, cut.scale)
+            image = reduced[cut.scale] if cut.store.startswith("LR") else high
+            top, left, rows, columns = (n // cut.scale for n in cut[3:])
+            piece = image[top : top + rows, left : left + columns]
+            records.setdefault(cut.store, []).append(self.store.encode(cut.key, piece))
+        return records, all(map(is_plain, [high, *reduced.values()]))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import lmdb
@@ -15,46 +16,73 @@ import numpy as np
 
 from ..errors import UserError
 from ..files import PARTIAL, exclusive
+from ..outputs import Stamp, claim
+from .listing import real
+from .ownership import is_prepared
+from .picture import Picture
+from .writing import encode, lossless_suffix, plain_tiff
 
-Record = tuple[str, tuple[int, ...], bytes]  # key, shape, encoded image
+
+class Record(NamedTuple):
+    key: str
+    suffix: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
+def is_plain(pixels: np.ndarray) -> bool:
+    """8-bit RGB, which is all that format 1 could hold."""
+    return pixels.dtype == np.uint8 and pixels.shape[2] == 3
 
 
 class FolderStore:
-    """PNG files."""
+    """PNG files, or TIFF for what PNG cannot hold."""
 
-    suffix, codec = "", ".png"
+    suffix = ""
 
     def __init__(self, path: Path, size: int) -> None:
         self.path = path
         path.mkdir()
 
-    @classmethod
-    def encode(cls, key: str, bgr: np.ndarray) -> Record:
-        return key, bgr.shape, cv2.imencode(cls.codec, bgr)[1].tobytes()
+    @staticmethod
+    def encode(key: str, pixels: np.ndarray) -> Record:
+        suffix = lossless_suffix(pixels.shape[2], pixels.dtype)
+        picture = Picture(pixels, bands=pixels.shape[2] != 3)
+        return Record(
+            key, suffix, pixels.shape, encode(picture, Path(f"a{suffix}"), Stamp("prepare"))
+        )
 
     def add(self, records: Sequence[Record]) -> None:
-        for key, _, data in records:
-            (self.path / f"{key}{self.codec}").write_bytes(data)
+        for record in records:
+            (self.path / f"{record.key}{record.suffix}").write_bytes(record.data)
 
     def close(self) -> None:
         pass
 
 
 class LmdbStore(FolderStore):
-    """BasicSR's LMDB layout. The values are BMP, which OpenCV decodes at the speed of a copy."""
+    """BasicSR's LMDB layout. The values are BMP or plain TIFF, decoded at the speed of a copy."""
 
-    suffix, codec = ".lmdb", ".bmp"
+    suffix = ".lmdb"
 
     def __init__(self, path: Path, size: int) -> None:
         super().__init__(path, size)
         self.database = lmdb.open(str(path), map_size=2 * size + 2**26, sync=False)
         self.index = (path / "meta_info.txt").open("w", encoding="ascii")
 
+    @staticmethod
+    def encode(key: str, pixels: np.ndarray) -> Record:
+        if is_plain(pixels):
+            data = cv2.imencode(".bmp", cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR))[1].tobytes()
+            return Record(key, ".bmp", pixels.shape, data)
+        picture = Picture(pixels, bands=pixels.shape[2] != 3)
+        return Record(key, ".tiff", pixels.shape, plain_tiff(picture))
+
     def add(self, records: Sequence[Record]) -> None:
         with self.database.begin(write=True) as transaction:
-            for key, (height, width, channels), data in records:
+            for key, suffix, (height, width, channels), data in records:
                 transaction.put(key.encode("ascii"), data)
-                self.index.write(f"{key}{self.codec} ({height},{width},{channels}) 0\n")
+                self.index.write(f"{key}{suffix} ({height},{width},{channels}) 0\n")
 
     def close(self) -> None:
         self.index.close()
@@ -64,26 +92,38 @@ class LmdbStore(FolderStore):
 
 @contextmanager
 def staged(
-    out: Path, ours: str, sources: Sequence[Path], size: int, overwrite: bool
+    out: Path,
+    family: str,
+    names: Collection[str],
+    sources: Sequence[Path],
+    size: int,
+    overwrite: bool,
 ) -> Iterator[Path]:
-    """A hidden folder whose contents replace, on success, the entries of `out` matching `ours`."""
+    """A hidden folder for the stores `names`, which move to `out` on success.
+
+    They replace our earlier stores there whose names match `family`, so that all scales agree.
+    """
     try:
         out.mkdir(parents=True, exist_ok=True)
-        old = sorted(entry for entry in out.iterdir() if re.fullmatch(ours, entry.name))
-        if old and not overwrite:
-            raise UserError(f"{old[0]} exists; pass --overwrite to replace the prepared data")
-        homes = {entry.resolve() for entry in old}
-        for source in sources if old else ():
-            if homes.intersection(source.resolve().parents):
-                raise UserError(f"{source} is a source and would be replaced; use another --out")
+        old = []
+        for entry in sorted(out.iterdir()):
+            if re.fullmatch(family, entry.name):
+                ours = is_prepared(entry)
+                if ours or entry.name in names:
+                    claim(entry, "prepare", overwrite, ours)
+                    old.append(entry)
+        replaced = set(map(real, old))
+        for folder in {source.parent for source in sources}:
+            if replaced & {real(folder), *real(folder).parents}:
+                raise UserError(f"{folder} is a source and would be replaced; use another --out")
 
         stage = out / PARTIAL
         with exclusive(out):
             shutil.rmtree(stage, ignore_errors=True)  # left by a run that was killed
             if size > (free := shutil.disk_usage(out).free):
                 raise UserError(f"{out}: needs {size / 1e9:.2f} GB, has {free / 1e9:.2f} GB free")
-            (stage / "new").mkdir(parents=True)
             try:
+                (stage / "new").mkdir(parents=True)
                 yield stage / "new"
                 # HR leaves first and arrives last, so old and new are never usable as a pair.
                 for entry in old:

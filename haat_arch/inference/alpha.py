@@ -14,8 +14,3 @@ def bleed(colour: np.ndarray, alpha: np.ndarray) -> np.ndarray:
     palette = np.zeros((labels.max() + 1, colour.shape[2]), colour.dtype)
     palette[labels[alpha > 0]] = colour[alpha > 0]
     return palette[labels]
-
-
-def enlarge_alpha(alpha: np.ndarray, scale: int) -> np.ndarray:
-    """By interpolation, which leaves opaque and empty areas exactly as they are."""
-    return cv2.resize(alpha, None, fx=scale, fy=scale, interpolation=cv2.INTER_CUBIC)

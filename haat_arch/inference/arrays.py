@@ -4,58 +4,116 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import os
-from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
+import cv2
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
+from torch import Tensor, nn
 
 from ..checkpoint.files import BUNDLED, PathLike
-from ..checkpoint.loading import load
+from ..data.picture import Levels, Picture
 from ..devices import free_memory, has_fast_bf16, pick_device, tf32
-from ..errors import UserError
-from ..haat_arch import HAAT
-from . import tiles
-from .alpha import bleed, enlarge_alpha
+from ..errors import UserError, is_out_of_memory
+from . import memory, tiles
+from .alpha import bleed
+from .networks import Model, adapt
 
-Model = HAAT | PathLike | None
-
-_load_bundled = functools.cache(load)
+CPU = torch.device("cpu")
+MAX_CHANNELS = 1024
 
 
 def upscale(
-    array: np.ndarray,
-    model: Model = None,
+    array: Any,
+    model: nn.Module | PathLike | None = None,
     *,
-    scale: int | None = None,
+    scale: float | None = None,
     tile: int | None = None,
     device: str | torch.device | None = None,
     precision: str = "auto",
-) -> np.ndarray:
-    """Enlarge a picture: [H, W] or [H, W, C] in RGB order, uint8 or uint16, to the same kind.
+    peak: float | None = None,
+) -> Any:
+    """Enlarge a picture, [H, W] or [H, W, C] in RGB order or a PIL image, to the same kind.
 
     Args:
-        array: Grey, grey with alpha, RGB or RGBA.
+        array: Integers or floats: grey or RGB, with or without alpha, or five or more bands.
         model: A network, a checkpoint or a bundled name. By default, the bundled one for `scale`.
-        scale: 4 by default. With a model, it must be the model's.
+        scale: The model's, or 4. Any other factor above 1 is reached by reducing a larger one.
         tile: Distance between tiles. By default, tiles are used only when memory is short.
         device: By default a network's own, and for a checkpoint a GPU if there is one.
-        precision: "fp32", "bf16", or "auto": bf16 for 8-bit pictures on a GPU that has it.
+        precision: "fp32", "bf16", or "auto": bf16 for 8-bit pictures where it is fast.
+        peak: The value of white in data of more than 8 bits. By default it is taken from the data.
     """
-    return Upscaler(model, scale, tile, device, precision)(array)
+    if isinstance(model, nn.Module):
+        net = adapt(model.to(pick_device(device)) if device else model)
+    elif model is None or model in BUNDLED:
+        net = _bundled(os.fspath(model or default_model(scale)), pick_device(device))
+    else:
+        net = Model(model).open().to(pick_device(device))
+    upscaler = Upscaler(net, tile, precision)
+    if isinstance(array, Image.Image):
+        return _to_pillow(upscaler.picture(_from_pillow(array), scale, peak), array)
+
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "uif":
+        kind = getattr(array, "dtype", type(array).__name__)
+        raise UserError(f"expected a PIL image or an array of integers or floats, got {kind}")
+    is_channels_first = array.ndim == 3 and len(array) in (1, 3) and min(array.shape[1:]) > 4
+    if array.ndim not in (2, 3) or not array.size or is_channels_first:
+        raise UserError(f"expected [H, W] or [H, W, channels], got {list(array.shape)}")
+    pixels = upscaler.picture(Picture.of_array(array), scale, peak).pixels
+    return pixels if array.ndim == 3 else pixels[..., 0]
+
+
+def default_model(scale: float | None) -> str:
+    """The bundled network of that scale, or else of the next larger one."""
+    return f"tiny-x{next((n for n in (2, 3) if scale and scale <= n), 4)}"
+
+
+@functools.cache
+def _bundled(name: str, device: torch.device) -> Any:
+    return Model(name).open().to(device)
+
+
+def _from_pillow(image: Image.Image) -> Picture:
+    if image.mode not in ("L", "LA", "RGB", "RGBA", "I;16", "I", "F"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return Picture.of_array(np.asarray(image))
+
+
+def _to_pillow(picture: Picture, source: Image.Image) -> Image.Image:
+    pixels = picture.pixels
+    image = Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0])
+    if "icc_profile" in source.info and source.mode not in ("CMYK", "LAB"):
+        image.info["icc_profile"] = source.info["icc_profile"]
+    if "dpi" in source.info:
+        image.info["dpi"] = tuple(dpi * image.width / source.width for dpi in source.info["dpi"])
+    return image
+
+
+class Listener:
+    """Hears how the work on one picture goes."""
+
+    def tiled(self, count: int, tile: int) -> None:
+        """The picture is cut into tiles."""
+
+    def advanced(self, share: float) -> None:
+        """Another share of the picture is done."""
+
+
+SILENT = Listener()
 
 
 class Upscaler:
-    """A network on its device. `progress` hears each share of a picture as it is done."""
+    """A network with HAAT's interface, on its device, and the way to run it."""
 
     def __init__(
         self,
-        model: Model = None,
-        scale: int | None = None,
+        net: Any,
         tile: int | None = None,
-        device: str | torch.device | None = None,
         precision: str = "auto",
         self_ensemble: bool = False,
     ) -> None:
@@ -63,113 +121,185 @@ class Upscaler:
             raise UserError(f"precision must be auto, fp32 or bf16, got {precision!r}")
         if tile is not None and tile < 1:
             raise UserError(f"tile must be positive, got {tile}")
-        if isinstance(model, torch.nn.Module):
-            self.net = model.to(pick_device(device)) if device else model
-        else:
-            name = f"tiny-x{scale or 4}" if model is None else os.fspath(model)
-            if model is None and name not in BUNDLED:
-                raise UserError(f"no x{scale} model is bundled, only {', '.join(BUNDLED)}")
-            self.net = (_load_bundled if name in BUNDLED else load)(
-                name, device=pick_device(device)
-            )
-        if scale not in (None, self.net.upscale):
-            raise UserError(f"the scale is {scale}, but the model is x{self.net.upscale}")
-        self.device, self.unit = next(self.net.parameters()).device, tiles.alignment(self.net)
-        self.tile = tile and tiles.round_up(tile, self.unit)
-        self.precision, self.views = precision, 8 if self_ensemble else 1
-        self.progress: Callable[[float], object] = lambda share: None
-        self.notify: Callable[[str], object] = lambda message: None
+        self.net, self.precision, self.views = net, precision, 8 if self_ensemble else 1
+        weight = next(net.parameters())
+        self.device, self.dtype, self.unit = weight.device, weight.dtype, tiles.alignment(net)
+        self.tile = None if tile is None else tiles.round_up(tile, self.unit)
 
-    def __call__(self, array: np.ndarray) -> np.ndarray:
-        if not isinstance(array, np.ndarray) or array.dtype not in (np.uint8, np.uint16):
-            kind = getattr(array, "dtype", type(array).__name__)
-            raise UserError(f"expected an array of uint8 or uint16, got {kind}")
-        if array.ndim not in (2, 3) or not array.size or np.atleast_3d(array).shape[2] > 4:
-            raise UserError(f"expected [H, W] or [H, W, 1 to 4 channels], got {list(array.shape)}")
-        pixels = np.atleast_3d(array)
-        if pixels.shape[2] in (1, 3) or pixels.shape[2] == self.net.in_chans:
-            out = self.enlarge(pixels, array.dtype)
-        else:
-            alpha = np.ascontiguousarray(pixels[..., -1])
-            out = self.enlarge(bleed(pixels[..., :-1], alpha), array.dtype, spare_channels=1)
-            out[..., -1] = enlarge_alpha(alpha, self.net.upscale)
-        return out if array.ndim == 3 else out[..., 0]
+    def picture(
+        self,
+        picture: Picture,
+        scale: float | None = None,
+        peak: float | None = None,
+        listener: Listener = SILENT,
+    ) -> Picture:
+        """The picture at `scale` times its size, stating a resolution that prints it as before."""
+        scale = self.net.upscale if scale is None else scale
+        passes = self.passes(scale)
+        height, width, channels = picture.pixels.shape
+        size = max(round(width * scale), 1), max(round(height * scale), 1)
+        if channels > MAX_CHANNELS:
+            raise UserError(f"{channels} channels are over the limit of {MAX_CHANNELS}")
+        if picture.pixels.dtype.kind == "f" and not np.isfinite(picture.pixels).all():
+            raise UserError("the picture has values that are NaN or infinite; fill them in first")
+        # A network with a channel for it takes alpha as it takes the others.
+        alpha_apart = picture.alpha and channels != self.net.in_chans
+        pixels = bleed(picture.opaque, picture.pixels[..., -1]) if alpha_apart else picture.pixels
+        levels = Levels.of([pixels], peak)
 
-    def enlarge(self, pixels: np.ndarray, dtype: np.dtype, spare_channels: int = 0) -> np.ndarray:
-        """[H, W, C] of integers, or of floats in [0, 1] -> integers of `dtype`."""
+        for _ in range(passes):
+            pixels = self.enlarge(pixels, levels, colour=not picture.bands, listener=listener)
+        if pixels.shape[:2] != size[::-1]:
+            pixels = _resized(pixels, size, levels)
+        if alpha_apart:
+            alpha = picture.pixels[..., -1:]
+            pixels = np.dstack([pixels, _resized(alpha, size, Levels.of([alpha]))])
+        dpi = picture.dpi[0] * size[0] / width, picture.dpi[1] * size[1] / height
+        return picture._replace(pixels=pixels, dpi=dpi)
+
+    def passes(self, scale: float) -> int:
+        """How often the network runs to reach a scale."""
+        if scale == self.net.upscale:
+            return 1
+        if not 1 < scale <= 64 or self.net.upscale == 1:
+            wanted = "1, as the model is x1" if self.net.upscale == 1 else "above 1 and at most 64"
+            raise UserError(f"the scale must be {wanted}, got {scale:g}")
+        return math.ceil(math.log(scale, self.net.upscale) - 1e-9)
+
+    def enlarge(
+        self,
+        pixels: np.ndarray,
+        levels: Levels,
+        dtype: np.dtype | None = None,
+        colour: bool = True,
+        listener: Listener = SILENT,
+    ) -> np.ndarray:
+        """One pass of the network over [H, W, C]. With `colour`, the first three are RGB."""
         (height, width, channels), scale = pixels.shape, self.net.upscale
         if self.net.in_chans not in (1, 3, channels):
             raise UserError(f"the model takes {self.net.in_chans} channels, not {channels}")
         tiles.check_region(self.net, height, width)
-        shape = height * scale, width * scale, channels + spare_channels
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        if size > free_memory(torch.device("cpu")) / 2:
+        dtype = np.dtype(dtype or pixels.dtype)
+        shape = height * scale, width * scale, channels
+        size = math.prod(shape) * dtype.itemsize
+        if size > free_memory(CPU) / 2:
             raise UserError(f"the result, {shape[1]}x{shape[0]}, does not fit in memory")
-        free = free_memory(self.device) - (size if self.device.type == "cpu" else 0)
-        tile = self.tile or tiles.fitting_tile(self.net, height, width, free)
+        free = free_memory(self.device) - (size if self.device == CPU else 0)
+        tile = self.tile or memory.fitting_tile(self.net, pixels.shape, free) or max(height, width)
         out = np.empty(shape, dtype)
         while True:
             try:
-                self._fill(out[..., :channels], pixels, tile or max(height, width))
+                self._fill(out, pixels, levels, tile, colour, listener)
                 return out
-            except torch.OutOfMemoryError as error:  # others may have taken GPU memory meanwhile
-                tile = (tile or max(height, width)) // 2 // self.unit * self.unit
+            except (MemoryError, RuntimeError) as error:  # others may have taken memory meanwhile
+                if not is_out_of_memory(error):
+                    raise
+                tile = tile // 2 // self.unit * self.unit
                 if self.tile or not tile:
                     raise UserError("out of memory; try a smaller --tile") from error
 
-    def _fill(self, out: np.ndarray, pixels: np.ndarray, tile: int) -> None:
-        net, scale, top = self.net, self.net.upscale, np.iinfo(out.dtype).max
+    def _fill(
+        self,
+        out: np.ndarray,
+        pixels: np.ndarray,
+        levels: Levels,
+        tile: int,
+        colour: bool,
+        listener: Listener,
+    ) -> None:
+        net, scale = self.net, self.net.upscale
         boxes = list(
             itertools.product(*(tiles.spans(n, tile, self.unit) for n in pixels.shape[:2]))
         )
         if len(boxes) > 1:
-            self.notify(f"{len(boxes)} tiles (--tile {tile})")
-        automatic = self.precision == "auto" and top == 255 and has_fast_bf16(self.device)
-        blocks = list(getattr(net, "groups", [net]))
-        share = 1 / (len(boxes) * len(blocks) * self.views)
+            listener.tiled(len(boxes), tile)
+        stages = list(getattr(net, "groups", [net]))
+        calls = len(self._channel_groups(pixels.shape[2], colour)) * self.views * len(boxes)
 
         def report(*_: object) -> None:
-            self.progress(share)
+            listener.advanced(1 / (calls * len(stages)))
 
         with ExitStack() as stack, torch.no_grad(), tf32(False):
             stack.callback(net.train, net.training)
             net.eval()
-            if automatic or self.precision == "bf16":
+            if self._wants_bf16(out.dtype):
                 stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
-            for block in blocks:
-                stack.enter_context(block.register_forward_hook(report))
+            for stage in stages:
+                stack.enter_context(stage.register_forward_hook(report))
             for rows, columns in boxes:
-                piece = pixels[rows.start : rows.stop, columns.start : columns.stop]
-                x = torch.from_numpy(piece.astype(np.float32)).to(self.device).permute(2, 0, 1)
-                y = self._predict(x if piece.dtype.kind == "f" else x / top)
+                piece = levels.to_unit(pixels[rows.start : rows.stop, columns.start : columns.stop])
+                x = torch.from_numpy(piece).to(self.device, self.dtype).permute(2, 0, 1)
+                y = self._predict(x, colour)
                 if not y.sum().isfinite():
                     raise UserError("the network's output is not finite")
                 down, across = rows.weights(scale), columns.weights(scale)
-                y = y[:, : len(down), : len(across)].float().clamp_(0, 1).mul_(top)
-                new = y.permute(1, 2, 0).cpu().numpy()
-                old = out[rows.start * scale :, columns.start * scale :][: len(down), : len(across)]
-                if rows.shared or columns.shared:
-                    new -= old
-                    new *= (down[:, None] * across)[..., None]
-                    new += old
-                old[...] = np.rint(new, out=new)
+                new = y[:, : len(down), : len(across)].float().permute(1, 2, 0).cpu().numpy()
+                place = out[rows.start * scale :, columns.start * scale :]
+                _blend(place[: len(down), : len(across)], new, down, across, levels)
 
-    def _predict(self, x: Tensor) -> Tensor:
+    def _wants_bf16(self, dtype: np.dtype) -> bool:
+        if self.precision != "auto":
+            return self.precision == "bf16"
+        suits = dtype == np.uint8 and getattr(self.net, "supports_bf16", True)
+        return suits and has_fast_bf16(self.device)
+
+    def _channel_groups(self, channels: int, colour: bool) -> list[slice]:
+        """The channels that go through the network together."""
+        if channels == self.net.in_chans:
+            return [slice(0, channels)]
+        together = 3 if colour and channels > 3 and self.net.in_chans == 3 else 1
+        return [slice(0, together), *(slice(at, at + 1) for at in range(together, channels))]
+
+    def _predict(self, x: Tensor, colour: bool) -> Tensor:
         """[C, H, W] -> [C, H', W'], whatever channels the network has, averaged over the views."""
-        total = self._view(x, 0)
-        for view in range(1, self.views):
-            total += self._view(x, view)
-        return total.div_(self.views)
+        outputs = []
+        for group in self._channel_groups(len(x), colour):
+            total = self._view(x[group], 0)
+            for view in range(1, self.views):
+                total += self._view(x[group], view)
+            outputs.append(total / self.views if self.views > 1 else total)
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
     def _view(self, x: Tensor, view: int) -> Tensor:
-        flips = [axis for axis in (1, 2) if view & axis]
+        """The bits of `view` say: flip the rows, flip the columns, transpose."""
+        flips, transposed = [axis for axis in (1, 2) if view & axis], view >= 4
         x = x.flip(flips) if flips else x
-        x = (x.mT if view & 4 else x).to(next(self.net.parameters()).dtype)
+        x = x.mT if transposed else x
         if len(x) == self.net.in_chans:
             y = self.net(x[None])[0]
-        elif len(x) == 1:
+        else:  # one channel, which a network for colour sees as grey
             y = self.net(x.expand(1, 3, -1, -1)).mean(1)
-        else:
-            y = torch.cat([self.net(channel[None, None])[0] for channel in x])
-        y = y.mT if view & 4 else y
+        y = y.mT if transposed else y
         return y.flip(flips) if flips else y
+
+
+def _blend(
+    place: np.ndarray, new: np.ndarray, down: np.ndarray, across: np.ndarray, levels: Levels
+) -> None:
+    """Write a tile into its place, fading in over the tiles above it and to its left."""
+    top, left = int((down < 1).sum()), int((across < 1).sum())
+    for edge in np.s_[:top, :], np.s_[top:, :left]:
+        weights = down[edge[0], None, None] * across[edge[1], None]
+        new[edge] = weights * new[edge] + (1 - weights) * levels.to_unit(place[edge])
+    for start in range(0, len(new), 64):  # in strips that stay in cache
+        place[start : start + 64] = _stored(new[start : start + 64], levels, place.dtype)
+
+
+def _stored(unit: np.ndarray, levels: Levels, dtype: np.dtype) -> np.ndarray:
+    """Floats beyond 0 to 1 are measurements, whose true extremes may lie beyond those seen."""
+    if dtype.kind == "f" and levels != (0, 1):
+        return (unit * levels.peak + levels.low).astype(dtype)
+    return levels.from_unit(unit, dtype)
+
+
+def _resized(pixels: np.ndarray, size: tuple[int, int], levels: Levels) -> np.ndarray:
+    """Lanczos when it reduces. Cubic when it enlarges, which leaves flat areas as they are."""
+    planes = []
+    for channel in range(pixels.shape[2]):
+        plane = levels.to_unit(pixels[..., channel])
+        if size[0] <= plane.shape[1] and size[1] <= plane.shape[0]:
+            plane = np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.LANCZOS))
+        else:
+            plane = cv2.resize(plane, size, interpolation=cv2.INTER_CUBIC)
+        planes.append(_stored(plane, levels, pixels.dtype))
+    return np.dstack(planes)

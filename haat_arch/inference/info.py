@@ -1,8 +1,10 @@
-"""`haat info`."""
+"""`haat info`, and what a network costs."""
 
 from __future__ import annotations
 
+import copy
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -11,35 +13,57 @@ from ..checkpoint.blueprint import Blueprint
 from ..checkpoint.loading import build
 from ..checkpoint.settings import read_settings
 from ..checkpoint.weights import read_weights
-from .networks import Model, adapt
+from .networks import Model, SpandrelNetwork, adapt
 
 
-def count_flops(net: torch.nn.Module, channels: int, height: int, width: int) -> int:
-    """Multiplications and additions in the matrix products of a network on the meta device."""
-    with FlopCounterMode(display=False) as counter:
-        net(torch.empty(1, channels, height, width, device="meta"))
+class Cost(NamedTuple):
+    parameters: int
+    macs: int  # multiply-adds in convolutions and matrix products, those of attention included
+
+    @classmethod
+    def of(cls, net: Any, width: int, height: int) -> Cost:
+        try:
+            flops = _count_flops(copy.deepcopy(net).to("meta"), width, height)
+        except (NotImplementedError, RuntimeError):  # it looks at values, so it has to run
+            flops = _count_flops(net, width, height)
+        return cls(sum(p.numel() for p in net.parameters()), flops // 2)
+
+
+def _count_flops(net: Any, width: int, height: int) -> int:
+    image = next(net.parameters()).new_zeros(1, net.in_chans, height, width)
+    # The counter does not see into the CPU's fused attention.
+    plain = torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH)
+    with torch.no_grad(), plain, FlopCounterMode(display=False) as counter:
+        net.eval()(image)
     return counter.get_total_flops()
 
 
-def describe(model: Model, size: int) -> str:
+def describe(model: Model, width: int, height: int) -> str:
+    net, settings = _open(model)
+    cost = Cost.of(net, width, height)
+    lines = {
+        **settings,
+        "parameters": f"{cost.parameters:,}",
+        "MACs": f"{cost.macs / 1e9:,.1f} G for a {width}x{height} input",
+        "FLOPs": f"{2 * cost.macs / 1e9:,.1f} G (a multiply-add counts as two)",
+    }
+    return "\n".join(f"{name:<15} {value}" for name, value in lines.items())
+
+
+def _open(model: Model) -> tuple[Any, dict[str, Any]]:
     source = str(model.checkpoint)
     if Path(source).suffix.lower() in (".yml", ".yaml"):
         blueprint = Blueprint.from_recipe(source)
         net = blueprint.build(source)
     else:
         weights = read_weights(source)
+        if model.is_for_spandrel(weights):
+            other = SpandrelNetwork(weights)
+            return other, {"type": other.name, "upscale": other.upscale, "in_chans": other.in_chans}
         blueprint = model.blueprint(weights)
         net = build(blueprint, weights)
     if blueprint.is_stock:
         settings = read_settings(net.state_dict(), source)
     else:
         settings = blueprint.complete_arguments()
-    adapted = adapt(net, blueprint, source)
-    flops = count_flops(adapted.to("meta").eval(), adapted.in_chans, size, size)
-    lines = {
-        "type": blueprint.name,
-        **settings,
-        "parameters": f"{sum(p.numel() for p in net.parameters()):,}",
-        "FLOPs": f"{flops / 1e9:,.1f} G for a {size}x{size} input (a multiply-add counts as two)",
-    }
-    return "\n".join(f"{name:<16}{value}" for name, value in lines.items())
+    return adapt(net, blueprint), {"type": blueprint.name, **settings}

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import UserError
-from ..haat_arch import HAAT
 
 OVERLAP = 64  # input pixels
 LARGEST_ALIGNED_REGION = 256
 LARGEST_GROUP = 96**2  # pixels that attend to each other
-WORKSPACE = 2**29  # bytes for one chunk's temporaries, whatever the size of the image
 
 
 class Span(NamedTuple):
@@ -30,13 +28,13 @@ class Span(NamedTuple):
         return ((at / self.shared - 3 / 8) * 4).clip(0, 1) if self.shared else np.ones_like(at)
 
 
-def has_grid(net: HAAT) -> bool:
+def has_grid(net: Any) -> bool:
     return hasattr(net, "grid_region") and any(
         "grid_msa" in name for name, _ in net.named_modules()
     )
 
 
-def alignment(net: HAAT) -> int:
+def alignment(net: Any) -> int:
     """Tiles that start on multiples of this have the whole image's windows and grid regions."""
     has_regions = has_grid(net) and net.grid_region <= LARGEST_ALIGNED_REGION
     return math.lcm(net.window_size, net.grid_region if has_regions else 1)
@@ -61,16 +59,7 @@ def spans(length: int, tile: int, unit: int) -> list[Span]:
     ]
 
 
-def bytes_per_pixel(net: HAAT) -> int:
-    """A bound on the peak memory for each input pixel, in the blocks or after them."""
-    if type(net) is not HAAT:
-        return 2**16
-    blocks = 4.5 * net.embed_dim + 4 * net.growth + 32
-    output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
-    return int(4 * max(blocks, output))
-
-
-def check_region(net: HAAT, height: int, width: int) -> None:
+def check_region(net: Any, height: int, width: int) -> None:
     """Grid-MSA's memory is quadratic in the area of a region, so a huge one is refused."""
     if not has_grid(net):
         return
@@ -78,13 +67,3 @@ def check_region(net: HAAT, height: int, width: int) -> None:
     if area > LARGEST_GROUP * net.grid_interval**2:
         side = math.isqrt(LARGEST_GROUP) * net.grid_interval
         raise UserError(f"grid_region {net.grid_region} is too large here; the limit is {side}")
-
-
-def fitting_tile(net: HAAT, height: int, width: int, free: int) -> int | None:
-    """The largest tile that fits in `free` bytes, or None if the whole image does."""
-    pixels = max(0.8 * free - WORKSPACE, 0) / bytes_per_pixel(net)
-    if round_up(height, net.window_size) * round_up(width, net.window_size) <= pixels:
-        return None
-    unit = alignment(net)
-    side = int(max(math.sqrt(pixels), pixels / min(height, width))) - round_up(OVERLAP, unit)
-    return max(side // unit, 1) * unit

@@ -12,6 +12,7 @@ from .. import haat_arch
 from . import programs
 
 WIDEST_HEAD = 128
+LAUNCH = {"num_stages": 2}  # a third stage overflows the 99 KiB of shared memory on consumer cards
 BIAS_SPLITS = 16  # partial sums of the bias gradient, to fill the GPU
 
 
@@ -25,7 +26,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: haat_arch.Win
 def constants(pixels: int, width: int, itemsize: int, masked: bool) -> dict[str, Any]:
     """The compile-time arguments. Blocks are smaller where a row takes more shared memory."""
     lanes = max(16, triton.next_power_of_2(width))
-    block = min(64 if lanes * itemsize <= 256 else 32, max(16, triton.next_power_of_2(pixels)))
+    most = 64 if lanes * itemsize <= 256 else 32
+    block = min(most if itemsize < 4 else most // 2, max(16, triton.next_power_of_2(pixels)))
     return {"N": pixels, "D": width, "LANES": lanes, "BLOCK": block, "MASKED": masked}
 
 
@@ -62,7 +64,7 @@ def forward(
     shared, fixed, blocks = _arguments(q, k, v, bias, pieces, penalty)
     out, log_sum = _forward_outputs(q)
     with torch.cuda.device_of(q):
-        programs.forward[(len(q) * q.shape[1], blocks)](*shared, out, log_sum, **fixed)
+        programs.forward[(len(q) * q.shape[1], blocks)](*shared, out, log_sum, **fixed, **LAUNCH)
     return out, log_sum
 
 
@@ -86,10 +88,10 @@ def backward(
     splits = min(BIAS_SPLITS, windows)
     d_bias = bias.new_empty(splits, *bias.shape, dtype=torch.float32)
     with torch.cuda.device_of(q):
-        programs.backward_kv[(windows * heads, blocks)](*shared, dk, dv, **fixed)
-        programs.backward_q[(windows * heads, blocks)](*shared, dq, **fixed)
+        programs.backward_kv[(windows * heads, blocks)](*shared, dk, dv, **fixed, **LAUNCH)
+        programs.backward_q[(windows * heads, blocks)](*shared, dq, **fixed, **LAUNCH)
         programs.backward_bias[(splits * heads, blocks, blocks)](
-            *shared, d_bias, windows, splits, **fixed
+            *shared, d_bias, windows, splits, **fixed, **LAUNCH
         )
     return dq, dk, dv, d_bias.sum(0).to(bias.dtype)
 

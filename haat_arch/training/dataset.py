@@ -1,92 +1,188 @@
-"""BasicSR's PairedImageDataset, checked before the first step and faster to sample."""
+"""BasicSR's PairedImageDataset, checked before the first step, faster, and at any depth."""
 
 from __future__ import annotations
 
-import functools
 import os
-from pathlib import Path
-from typing import Any
+import random
+import zlib
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
-import lmdb
 import numpy as np
+import torch
 from basicsr.data import build_dataset
-from basicsr.data.paired_image_dataset import PairedImageDataset
-from basicsr.data.transforms import augment, paired_random_crop
-from basicsr.utils import bgr2ycbcr, get_root_logger, imfrombytes, img2tensor
+from basicsr.utils import get_root_logger, rgb2ycbcr
+from torch.utils.data import Dataset
 from torchvision.transforms.functional import normalize
 
+from ..data.bicubic import shrink
+from ..data.pairing import check_alignment
+from ..data.picture import Levels
 from ..errors import UserError
-from ..option_file import Options
-from .pairs import find_pairs, is_lmdb
+from .pairs import Pair, find_pairs
+from .run import Run
+from .schema import OUR_DATASETS
+from .sections import Data
+from .sources import Folder, open_source
+
+Item = TypeVar("Item")
+
+SPOT_CHECKS = 32  # training pairs of each kind whose pixels are compared before the first step
+LEVEL_SAMPLES = 256
 
 
-def make_dataset(opt: Options) -> Any:
-    backend = opt.get("io_backend", {}).get("type", "disk")
-    if opt["type"] == "PairedImageDataset" and backend in ("disk", "lmdb"):
-        return CheckedPairs(opt)
+def make_datasets(run: Run) -> dict[str, Any]:
+    """By key. An optional set whose folder is not there is left out."""
+    datasets = {}
+    for key, data in run.recipe.datasets.items():
+        root = data.dataroot_gt or data.dataroot_lq
+        if data.optional and not os.path.exists(root):
+            get_root_logger().info(f"Data set {data.name}: left out, as there is no {root}")
+        else:
+            datasets[key] = _make_dataset(run, data)
+    return datasets
+
+
+def _make_dataset(run: Run, data: Data) -> Any:
+    opt = run.data_options(data)
+    if data.type in OUR_DATASETS and (data.io_backend or {}).get("type") != "memcached":
+        return ImagePairs(data, run.recipe.general.scale, run.recipe.channels, opt)
     try:
         dataset = build_dataset(opt)
     except (AssertionError, KeyError, OSError, ValueError) as error:
-        raise UserError(f"data set {opt['name']}: {error!r}") from error
+        raise UserError(f"data set {data.name}: {error!r}") from error
     if not len(dataset):
-        raise UserError(f"data set {opt['name']}: no images")
+        raise UserError(f"data set {data.name}: no images")
     return dataset
 
 
-@functools.cache
-def _database(real_path: str) -> lmdb.Environment:
-    """A process may open an LMDB only once. Without locks, forked workers can share it."""
-    return lmdb.open(real_path, readonly=True, lock=False, readahead=False)
+def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
+    """At most `count`, from all over."""
+    return items[:: max(-(-len(items) // count), 1)]
 
 
-class CheckedPairs(PairedImageDataset):
-    """Gives the samples that its parent would, but crops before it converts to float."""
+class ImagePairs(Dataset):
+    """Gives the samples that BasicSR would. Without `dataroot_lq`, it makes the LR images."""
 
-    def __init__(self, opt: Options) -> None:  # the parent's pairing is quadratic
-        self.opt, self.lmdb = opt, is_lmdb(opt)
-        self.pairs, small = find_pairs(opt)
-        self.roots = {side: os.path.realpath(opt[f"dataroot_{side}"]) for side in ("lq", "gt")}
-        skipped = f"; skipped {small:,} smaller than gt_size" if small else ""
-        get_root_logger().info(f"Data set {opt['name']}: {len(self.pairs):,} pairs{skipped}")
-        # A set that is scored is small, and must not fail hours into the run.
-        for index in [0] if opt["phase"] == "train" else range(len(self.pairs)):
-            self._read("lq", index)
-            self._read("gt", index)
+    def __init__(self, data: Data, scale: int, channels: int = 3, opt: Any = None) -> None:
+        self.data, self.scale, self.channels = data, scale, channels
+        self.opt = opt  # BasicSR's models look here for the name
+        has_lr = data.type == "PairedImageDataset"
+        self.gt = open_source("dataroot_gt", data.dataroot_gt, recursive=not has_lr)
+        self.lq = open_source("dataroot_lq", data.dataroot_lq) if has_lr else None
+        found = find_pairs(data, scale, self.gt, self.lq)
+        patch = data.gt_size if data.phase == "train" else scale
+        self.pairs = [pair for pair in found if min(pair.header[:2]) >= patch]
+        if not self.pairs:
+            problem = f"every image is smaller than gt_size ({patch})" if found else "no images"
+            raise UserError(f"{data.dataroot_gt}: {problem}")
+
+        self.levels, self.fingerprint = Levels.of([]), 0
+        self._inspect()
+        origin = data.dataroot_lq if has_lr else "reductions made as they are needed"
+        skipped = len(found) - len(self.pairs)
+        get_root_logger().info(
+            f"Data set {data.name}: {len(self.pairs):,} pairs"
+            + (f"; skipped {skipped:,} smaller than gt_size" if skipped else "")
+            + f"; LR from {origin}; peak {self.levels.peak:g}"
+        )
+
+    def _inspect(self) -> None:
+        """Read a set that is scored whole, as it must not fail hours into the run."""
+        training, chosen = self.data.phase == "train", list(self.pairs)
+        if training:  # sides that are no multiples of the scale are the ones that get stretched
+            odd = [p for p in chosen if p.header.height % self.scale or p.header.width % self.scale]
+            deep = [p for p in chosen if p.header.dtype != "uint8" or p.gt.endswith(".tiff")]
+            chosen = [*spread(chosen, SPOT_CHECKS), *spread(odd, SPOT_CHECKS)]
+            chosen += spread(deep, LEVEL_SAMPLES)
+        extremes, damage = [], None
+        for pair in dict.fromkeys(chosen):
+            try:
+                high, low = self._read(pair)
+            except UserError as error:
+                if not training:
+                    raise
+                damage = error  # it is named and replaced when it is drawn
+                continue
+            self._check(pair, high, low)
+            extremes.append(np.array([high.min(), high.max()], high.dtype))
+            for pixels in () if training else (high, low):
+                self.fingerprint = zlib.crc32(np.ascontiguousarray(pixels).data, self.fingerprint)
+        if damage and not extremes:
+            raise damage
+        self.levels = Levels.of(extremes, self.data.peak if _any_deep(extremes) else None)
+
+    def _check(self, pair: Pair, high: np.ndarray, low: np.ndarray) -> None:
+        self._require_channels(pair, high, low)
+        if self.lq and self.data.check_alignment:
+            check_alignment(high, low, self.scale, self.gt.label(pair.gt))
+
+    def _require_channels(self, pair: Pair, high: np.ndarray, low: np.ndarray) -> None:
+        for found in high.shape[2], low.shape[2]:
+            if found != self.channels and (found, self.channels) != (3, 1):
+                raise UserError(
+                    f"{self.gt.label(pair.gt)}: this pair has {found} channels, and network_g "
+                    f"takes {self.channels}; set its in_chans"
+                )
+
+    def _read(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+        high = self._pixels(self.gt, pair.gt)
+        if high.shape[:2] != pair.header[:2]:
+            raise UserError(f"{self.gt.label(pair.gt)}: not of the size in its header")
+        if self.lq is None or pair.lq is None:
+            return high, shrink(high, self.scale)
+        low = self._pixels(self.lq, pair.lq)
+        if low.shape[:2] != (high.shape[0] // self.scale, high.shape[1] // self.scale):
+            raise UserError(f"{self.lq.label(pair.lq)}: not of the size in its header")
+        return high, low
+
+    def _pixels(self, source: Folder, name: str) -> np.ndarray:
+        return source.read(name).samples(self.channels)
 
     def __len__(self) -> int:
         return len(self.pairs)
 
-    def _read(self, side: str, index: int) -> np.ndarray:
-        name, size = (getattr(self.pairs[index], field) for field in (side, f"{side}_size"))
-        label = f"{name} in {self.opt[f'dataroot_{side}']}" if self.lmdb else name
-        try:
-            if self.lmdb:
-                with _database(self.roots[side]).begin(buffers=True) as transaction:
-                    data = transaction.get(name.encode())
-                    image = imfrombytes(data) if data else None
-            else:
-                content = Path(name).read_bytes()
-                image = imfrombytes(content) if content else None
-        except (OSError, lmdb.Error) as error:
-            raise UserError(f"{label}: {error}") from error
-        if image is None or image.shape[:2] != size:
-            raise UserError(f"{label}: unreadable image, or not of the size in its header")
-        return image
-
     def __getitem__(self, index: int) -> dict[str, Any]:
-        opt, pair, scale = self.opt, self.pairs[index], self.opt["scale"]
-        lq = self._read("lq", index)
-        gt = self._read("gt", index)[: lq.shape[0] * scale, : lq.shape[1] * scale]
-        images = [gt, lq]
-        if opt["phase"] == "train":
-            crops = paired_random_crop(gt, lq, opt["gt_size"], scale, pair.gt)
-            flips = opt.get("use_hflip", False), opt.get("use_rot", False)
-            images = augment([np.ascontiguousarray(crop) for crop in crops], *flips)
-        if opt.get("color") == "y":
-            images = [bgr2ycbcr(x.astype(np.float32) / 255, y_only=True)[..., None] for x in images]
-            tensors = img2tensor(images)
+        pair = self.pairs[index]
+        high, low = self._read(pair)
+        self._require_channels(pair, high, low)
+        high = high[: low.shape[0] * self.scale, : low.shape[1] * self.scale]
+        if self.data.phase == "train":
+            high, low = self._augmented(*self._cropped(high, low))
+        gt_path = self.gt.path(pair.gt)
+        lq_path = self.lq.path(pair.lq) if self.lq and pair.lq else gt_path
+        sample = {"lq": self._tensor(low), "gt": self._tensor(high)}
+        if self.data.phase != "train":
+            sample["gt_dtype"] = high.dtype.name  # type: ignore[assignment]
+        return {**sample, "lq_path": lq_path, "gt_path": gt_path}
+
+    # These two draw their random numbers as BasicSR's paired_random_crop and augment do.
+
+    def _cropped(self, high: np.ndarray, low: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scale, side = self.scale, self.data.gt_size // self.scale
+        top, left = random.randint(0, low.shape[0] - side), random.randint(0, low.shape[1] - side)
+        high = high[top * scale : (top + side) * scale, left * scale : (left + side) * scale]
+        return high, low[top : top + side, left : left + side]
+
+    def _augmented(self, *images: np.ndarray) -> tuple[np.ndarray, ...]:
+        if self.data.use_hflip and random.random() < 0.5:
+            images = tuple(x[:, ::-1] for x in images)
+        if self.data.use_rot and random.random() < 0.5:
+            images = tuple(x[::-1] for x in images)
+        if self.data.use_rot and random.random() < 0.5:
+            images = tuple(x.swapaxes(0, 1) for x in images)
+        return images
+
+    def _tensor(self, pixels: np.ndarray) -> torch.Tensor:
+        if pixels.shape[2] == 3 and (self.data.color == "y" or self.channels == 1):
+            planes = rgb2ycbcr(self.levels.to_unit(pixels), y_only=True)[None]
         else:
-            tensors = [x.contiguous().float().div_(255) for x in img2tensor(images, float32=False)]
-        if "mean" in opt or "std" in opt:
-            tensors = [normalize(x, opt.get("mean", [0]), opt.get("std", [1])) for x in tensors]
-        return {"lq": tensors[1], "gt": tensors[0], "lq_path": pair.lq, "gt_path": pair.gt}
+            planes = self.levels.to_unit(pixels.transpose(2, 0, 1))
+        tensor = torch.from_numpy(planes)
+        if self.data.mean or self.data.std:
+            return normalize(tensor, self.data.mean or [0], self.data.std or [1])
+        return tensor
+
+
+def _any_deep(images: Sequence[np.ndarray]) -> bool:
+    return any(image.dtype != np.uint8 for image in images)

@@ -1,45 +1,43 @@
-"""Thin subclasses of BasicSR's models: safe steps and saves for all, fast steps for SRModel."""
+"""What we put in front of any BasicSR model: its device, its files, its rates and its EMA."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import importlib.util
-import math
-from collections.abc import Iterable
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from basicsr.models.base_model import BaseModel
 from basicsr.models.sr_model import SRModel
 from basicsr.utils import get_root_logger
-from basicsr.utils.registry import MODEL_REGISTRY
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
-from .. import kernels
-from ..checkpoint.blueprint import Blueprint
 from ..checkpoint.files import write_file
 from ..checkpoint.weights import checkpoint_of
-from ..devices import has_fast_bf16
 from ..errors import UserError, first_line
-from ..option_file import Options
-from . import ranks
 from .optimizers import build_optimizer
+from .run import Run
+from .schema import registered_model
 from .weights import load_weights
 
 
-def make_model(opt: Options) -> Reliable:
-    stock = MODEL_REGISTRY.get(opt["model_type"])
-    ours = FastSRModel if stock is SRModel else type(stock.__name__, (Reliable, stock), {})
+def make_model(run: Run, resuming: bool = False) -> ManagedModel:
+    """The recipe's model. When `resuming`, its networks are left for the caller to fill."""
+    name, opt = run.recipe.general.model_type, run.model_options()
+    stock = registered_model(name)
+    if resuming:
+        for label in run.recipe.networks:
+            opt["path"].pop(f"pretrain_network_{label}", None)
     try:
-        return ours(copy.deepcopy(opt))
+        return type(stock.__name__, (ManagedModel, stock), {"stock": stock})(run, opt)
     except UserError:
         raise
     except (AssertionError, KeyError, NotImplementedError, TypeError, ValueError) as error:
         reason = f"the option {error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"cannot build {opt['model_type']}: {first_line(reason)}") from error
+        raise UserError(f"cannot build {name}: {first_line(reason)}") from error
 
 
 def running_statistics(net: nn.Module) -> list[Tensor]:
@@ -48,93 +46,118 @@ def running_statistics(net: nn.Module) -> list[Tensor]:
     return [buffer for module in tracking for buffer in module.buffers(recurse=False)]
 
 
-class Reliable(BaseModel):
-    """Goes in front of any BasicSR model."""
+class CudaMeans(TorchFunctionMode):
+    """Makes `.cuda()` move to another device. The Real-ESRGAN models call it on any machine."""
 
-    def __init__(self, opt: Options) -> None:
-        self.networks: list[nn.Module] = []
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.cuda:
+            return args[0].to(self.device)
+        return function(*args, **(kwargs or {}))
+
+
+class ManagedModel(BaseModel):
+    stock: type  # the class that the recipe names
+
+    def __init__(self, run: Run, opt: dict[str, Any]) -> None:
+        self.run = run
+        self.networks: list[nn.Module] = []  # bare, without DistributedDataParallel
         self.statistics: list[Tensor] = []
         self.scheduled_rates: list[list[float]] = []
         self.ema_pairs: tuple[list[Tensor], list[Tensor]] | None = None
-        self.finite = True
-        super().__init__(opt)
+        self.wanted_decay: float | None = None
+        with self._any_device():
+            super().__init__(opt)
+
+    @property
+    def device(self) -> torch.device:
+        return self.run.device
+
+    @device.setter
+    def device(self, _: torch.device) -> None:
+        """BasicSR knows only 'cuda' and 'cpu'."""
+
+    def inherits(self, name: str, *bases: type) -> bool:
+        """Whether the recipe's class has a method as one of these classes has it."""
+        return any(getattr(self.stock, name, None) is getattr(base, name) for base in bases)
+
+    def _any_device(self) -> contextlib.AbstractContextManager:
+        if self.device.type == "cuda" or self.stock is SRModel:
+            return contextlib.nullcontext()
+        return CudaMeans(self.device)
+
+    def feed_data(self, data: dict[str, Any]) -> None:
+        moved = {
+            key: value.to(self.device, non_blocking=value.is_pinned())
+            if torch.is_tensor(value)
+            else value
+            for key, value in data.items()
+        }
+        with self._any_device():
+            super().feed_data(moved)
 
     def model_to_device(self, net: nn.Module) -> nn.Module:
         self.networks.append(net.to(self.device))
         self.statistics += running_statistics(net)
-        if self.opt["train"].get("triton"):
-            kernels.enable(net)
-        if not self.opt["dist"]:
-            return super().model_to_device(net)
-        if not self.is_train:
+        if not (self.run.world.is_launched and self.is_train):
             return net
-        return DistributedDataParallel(
-            net,
-            find_unused_parameters=self.opt.get("find_unused_parameters", False),
-            broadcast_buffers=bool(running_statistics(net)),
-        )
+        accepted = inspect.signature(DistributedDataParallel).parameters
+        name = "forward_sync_buffers" if "forward_sync_buffers" in accepted else "broadcast_buffers"
+        settings: dict[str, Any] = {name: bool(running_statistics(net))}
+        unused = self.run.recipe.general.find_unused_parameters
+        return DistributedDataParallel(net, find_unused_parameters=unused, **settings)
 
     def print_network(self, net: nn.Module) -> None:
         count = sum(p.numel() for p in net.parameters())
         get_root_logger().info(f"{type(self.get_bare_model(net)).__name__}: {count:,} parameters")
 
+    # Files
+
+    def generators(self) -> dict[str, nn.Module]:
+        """By the key that each has in a checkpoint."""
+        nets = {"params": self.net_g, "params_ema": getattr(self, "net_g_ema", None)}
+        return {key: self.get_bare_model(net) for key, net in nets.items() if net is not None}
+
     def load_network(
         self, net: nn.Module, load_path: str, strict: bool = True, param_key: str = "params"
     ) -> None:
-        fresh = not self.opt.get("resuming")
-        if fresh and net is getattr(self, "net_g_ema", None):
+        if net is getattr(self, "net_g_ema", None):
             self.model_ema(0)  # the generator's start, with the layers that were new in it
             return
-        if fresh and net is getattr(self, "net_g", None):
-            # A test or a warm start takes the weights that were validated, unless told otherwise.
-            param_key = self.opt["path"].get("param_key_g", "params_ema")
-        blueprint = self.blueprint("d" if net is getattr(self, "net_d", None) else "g")
+        blueprint = self.run.recipe.networks["g"] if net is getattr(self, "net_g", None) else None
         # Scoring an upsampler that was never trained would mislead, so tests do not rescale.
-        rescale = self.is_train
-        load_weights(self.get_bare_model(net), blueprint, load_path, param_key, strict, rescale)
-
-    def blueprint(self, label: str) -> Blueprint:
-        return Blueprint.from_options(self.opt[f"network_{label}"], self.opt["scale"])
+        load_weights(
+            self.get_bare_model(net), blueprint, load_path, param_key, strict, self.is_train
+        )
 
     def save_network(
         self, net: Any, net_label: str, current_iter: int | str, param_key: Any = "params"
     ) -> None:
         nets, keys = (net, param_key) if isinstance(net, list) else ([net], [param_key])
+        contents = self.checkpoint(
+            dict(zip(keys, nets, strict=True)), net_label.removeprefix("net_")
+        )
         name = f"{net_label}_{'latest' if current_iter == -1 else current_iter}.pth"
-        path = Path(self.opt["path"]["models"], name)
-        write_file(self.weights(dict(zip(keys, nets, strict=True)), net_label[4:]), path)
+        write_file(contents, self.run.models / name)
 
-    def weights(self, nets: dict[str, nn.Module], label: str) -> dict[str, Any]:
+    def checkpoint(self, nets: Mapping[str, nn.Module], label: str) -> dict[str, Any]:
         bare = {key: self.get_bare_model(net) for key, net in nets.items()}
-        return checkpoint_of(bare, self.blueprint(label))
+        return checkpoint_of(bare, self.run.recipe.networks.get(label))
 
     def save_training_state(self, epoch: int, current_iter: int) -> None:
         """The run's folder writes the state, after the weights."""
 
+    # Learning
+
     def get_optimizer(
         self, optim_type: str, params: Iterable[nn.Parameter], lr: float, **settings: Any
     ) -> torch.optim.Optimizer:
-        optimizer = build_optimizer(optim_type, params, self.networks, lr=lr, **settings)
-        self.guard(optimizer)
-        return optimizer
-
-    def guard(self, optimizer: torch.optim.Optimizer) -> None:
-        """Make a step with non-finite gradients do nothing, by taking the gradients away."""
-
-        def before_step(*_: Any) -> None:
-            if not (self.finite and self.clip(optimizer).isfinite()):
-                self.finite = False
-                optimizer.zero_grad()
-
-        optimizer.register_step_pre_hook(before_step)
-
-    def clip(self, optimizer: torch.optim.Optimizer) -> Tensor:
-        """Apply `grad_clip`, and return the norm that the gradients had."""
-        params = [p for group in optimizer.param_groups for p in group["params"]]
-        norm = nn.utils.get_total_norm([p.grad for p in params if p.grad is not None], foreach=True)
-        if limit := self.opt["train"].get("grad_clip"):
-            nn.utils.clip_grads_with_norm_(params, limit, norm, foreach=True)
-        return norm
+        return build_optimizer(optim_type, params, self.networks, lr=lr, **settings)
 
     def update_learning_rate(self, current_iter: int, warmup_iter: int = -1) -> None:
         """Warm-up scales the schedule. BasicSR's replaces it, and never reaches the full rate."""
@@ -146,91 +169,24 @@ class Reliable(BaseModel):
             self._set_lr([[rate * current_iter / warmup_iter for rate in own] for own in rates])
             self.scheduled_rates = rates
 
-    @torch.no_grad()
     def model_ema(self, decay: float = 0.999) -> None:
-        net, ema = self.get_bare_model(self.net_g), self.net_g_ema
         if decay == 0:
-            ema.load_state_dict(net.state_dict())
-        elif self.finite:
-            if self.ema_pairs is None:
-                self.ema_pairs = list(ema.parameters()), list(net.parameters())
-            torch._foreach_lerp_(*self.ema_pairs, 1 - decay)
-            if self.statistics and (own := running_statistics(net)):
-                torch._foreach_copy_(running_statistics(ema), own)
+            self.net_g_ema.load_state_dict(self.get_bare_model(self.net_g).state_dict())
+        else:
+            self.wanted_decay = decay  # for the end of the step, as that may yet be undone
 
-    def step(self, batches: list[Any], current_iter: int, stop: bool) -> bool:
-        """Take one step, or none if it is not `finite`. Returns whether any rank asked to stop."""
-        self.finite, before = True, [buffer.clone() for buffer in self.statistics]
-        stop = self.learn(batches, current_iter, stop)
-        if before and not self.finite:
-            torch._foreach_copy_(self.statistics, before)
-        return stop
-
-    def learn(self, batches: list[Any], current_iter: int, stop: bool) -> bool:
-        self.feed_data(batches[0])
-        self.optimize_parameters(current_iter)
-        return any(ranks.gather(stop))
-
-
-class FastSRModel(Reliable, SRModel):
-    """SRModel with mixed precision, compilation, accumulation and one host sync a step."""
-
-    def init_training_settings(self) -> None:
-        super().init_training_settings()
-        train = self.opt["train"]
-        modern = has_fast_bf16(self.device)
-        compilable = modern and importlib.util.find_spec("triton") is not None
-        compilable &= not isinstance(self.net_g, nn.DataParallel)
-        self.bf16 = modern if train.get("bf16") == "auto" else train.get("bf16", False)
-        compiled = compilable if train.get("compile") == "auto" else train.get("compile", False)
-        # `net_g` itself stays uncompiled, for saving and for validation at any size.
-        self.forward = torch.compile(self.net_g, dynamic=False) if compiled else self.net_g
-        precision = "bf16" if self.bf16 else "fp32"
-        get_root_logger().info(
-            f"Steps run on {self.device} in {precision}{', compiled' * compiled}"
-        )
-
-    def guard(self, optimizer: torch.optim.Optimizer) -> None:
-        """`learn` checks the gradients itself, together with the loss."""
-
-    def feed_data(self, data: dict[str, Any]) -> None:
-        for key in {"lq", "gt"} & data.keys():
-            setattr(self, key, data[key].to(self.device, non_blocking=True))
-
-    def losses(self) -> dict[str, Tensor]:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            output = self.forward(self.lq)
-        if output.shape != self.gt.shape:
-            raise UserError(
-                f"network_g gives {list(output.shape)} where the data has {list(self.gt.shape)}; "
-                "check its scale and channels"
-            )
-        losses = {}
-        if self.cri_pix:
-            losses["l_pix"] = self.cri_pix(output.float(), self.gt)
-        if self.cri_perceptual:
-            losses["l_percep"], losses["l_style"] = self.cri_perceptual(output.float(), self.gt)
-        return {name: loss for name, loss in losses.items() if loss is not None}
-
-    def learn(self, batches: list[Any], current_iter: int, stop: bool) -> bool:
-        self.optimizer_g.zero_grad()
-        shares = []
-        for batch in batches:
-            alone = self.opt["dist"] and batch is not batches[-1]
-            with self.net_g.no_sync() if alone else contextlib.nullcontext():
-                self.feed_data(batch)
-                losses = self.losses()
-                share = torch.stack(list(losses.values())) / len(batches)
-                share.sum().backward()
-            shares.append(share.detach())
-
-        norm = self.clip(self.optimizer_g)
-        report = torch.stack([*torch.stack(shares).sum(0), norm, torch.full_like(norm, stop)])
-        *values, stops = ranks.average(report)  # the step's one host sync
-        self.log_dict = dict(zip([*losses, "grad_norm"], values, strict=True))
-        self.finite = all(map(math.isfinite, values))
-        if self.finite:
-            self.optimizer_g.step()
-            if self.ema_decay > 0:
-                self.model_ema(self.ema_decay)
-        return stops > 0
+    @torch.no_grad()
+    def move_ema(self, share: float | Tensor) -> None:
+        """Move the EMA network a share of the way to the generator."""
+        net = self.get_bare_model(self.net_g)
+        if self.ema_pairs is None:
+            self.ema_pairs = list(self.net_g_ema.parameters()), list(net.parameters())
+        averages, weights = self.ema_pairs
+        if isinstance(share, Tensor):  # the host does not know yet whether the step counted
+            distances = torch._foreach_sub(weights, averages)
+            torch._foreach_mul_(distances, share)
+            torch._foreach_add_(averages, distances)
+        else:
+            torch._foreach_lerp_(averages, weights, share)
+        if self.statistics and (own := running_statistics(net)):
+            torch._foreach_copy_(running_statistics(self.net_g_ema), own)

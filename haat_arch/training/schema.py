@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
-import math
 import re
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any
 
 from basicsr.models import lr_scheduler
 from basicsr.utils import registry
@@ -15,172 +16,143 @@ from basicsr.utils import registry
 from ..checkpoint.blueprint import find_network, parameters_of
 from ..errors import UserError, closest, hint
 from ..option_file import Options
+from .family import explain_network
 from .optimizers import find_optimizer
+from .rules import ANY, FLAG, MAP, NATURAL, NUMBER, NUMBERS, STEPS, Rule, is_number, one_of
+from .sections import SECTIONS, Data, General, rules_of
 
-
-class Rule(NamedTuple):
-    words: str
-    holds: Callable[[Any], bool]
-    whole: bool = False  # 5e5 stands for 500000
-
-
-def _number(value: Any) -> bool:
-    return type(value) in (int, float) and math.isfinite(value)
-
-
-def _whole(least: int, most: float = 1e9) -> Rule:
-    words = f"a whole number from {least} to {most:,.0f}"
-    return Rule(words, lambda v: type(v) is int and least <= v <= most, whole=True)
-
-
-def _one_of(*choices: str) -> Rule:
-    return Rule(" or ".join(choices), lambda v: v in choices)
-
-
-ANY = Rule("anything", lambda v: True)
-TEXT = Rule("text", lambda v: isinstance(v, str) and bool(v))
-FLAG = Rule("true or false", lambda v: isinstance(v, bool))
-AUTO = Rule("true, false or auto", lambda v: isinstance(v, bool) or v == "auto")
-MAP = Rule("a section of 'key: value' lines", lambda v: isinstance(v, dict))
-NUMBER = Rule("a number", _number)
-POSITIVE = Rule("a positive number", lambda v: _number(v) and v > 0)
-NUMBERS = Rule("a list of numbers", lambda v: isinstance(v, list) and all(map(_number, v)))
-STEPS = Rule(
-    "a list of whole numbers", lambda v: NUMBERS.holds(v) and all(n == int(n) >= 0 for n in v)
-)
-COUNT, NATURAL = _whole(1), _whole(0)
 SCHEDULERS = {
     "MultiStepLR": lr_scheduler.MultiStepRestartLR,
     "MultiStepRestartLR": lr_scheduler.MultiStepRestartLR,
     "CosineAnnealingRestartLR": lr_scheduler.CosineAnnealingRestartLR,
 }
-
-SECTIONS: dict[str, dict[str, Rule]] = {
-    "": {
-        "name": TEXT,
-        "model_type": TEXT,
-        "scale": COUNT,
-        "num_gpu": Rule("auto or a count", lambda v: v == "auto" or NATURAL.holds(v)),
-        "manual_seed": _whole(0, 2**32 - 1),
-        "find_unused_parameters": FLAG,
-        **dict.fromkeys(["datasets", "network_g", "path", "train", "val", "logger"], MAP),
-        "dist_params": MAP,
-    },
-    "path": {
-        **dict.fromkeys(["pretrain_network_g", "param_key_g", "resume_state"], TEXT),
-        "strict_load_g": FLAG,
-    },
-    "train": {
-        **dict.fromkeys(["optim_g", "scheduler", "pixel_opt", "perceptual_opt"], MAP),
-        "total_iter": COUNT,
-        "warmup_iter": _whole(-1),
-        "ema_decay": Rule("in [0, 1)", lambda v: _number(v) and 0 <= v < 1),
-        **dict.fromkeys(["bf16", "compile"], AUTO),
-        **dict.fromkeys(["tf32", "triton"], FLAG),
-        "accumulate": _whole(1, 4096),
-        "grad_clip": POSITIVE,
-        "max_bad_steps": COUNT,
-    },
-    "val": {"val_freq": COUNT, "save_img": FLAG, "pbar": FLAG, "suffix": TEXT, "metrics": MAP},
-    "logger": {
-        **dict.fromkeys(["print_freq", "save_checkpoint_freq", "keep_checkpoints"], COUNT),
-        "use_tb_logger": FLAG,
-        "wandb": MAP,
-    },
-    "dist_params": {"backend": TEXT, "port": _whole(1, 65535)},
-}
-DATASET = {
-    **dict.fromkeys(["name", "type", "dataroot_gt", "dataroot_lq", "meta_info_file"], TEXT),
-    "filename_tmpl": Rule("quoted text with {} in it", lambda v: TEXT.holds(v) and "{}" in v),
-    "io_backend": MAP,
-    "gt_size": COUNT,
-    "batch_size_per_gpu": _whole(1, 65536),
-    "num_worker_per_gpu": _whole(0, 256),
-    **dict.fromkeys(["use_hflip", "use_rot", "pin_memory"], FLAG),
-    "color": _one_of("y"),
-    **dict.fromkeys(["mean", "std"], NUMBERS),
-    # BasicSR's ways of hiding the cost of an epoch's start. Our stream of samples has none.
-    **dict.fromkeys(["dataset_enlarge_ratio", "prefetch_mode", "num_prefetch_queue"], ANY),
-    **dict.fromkeys(["use_shuffle", "persistent_workers"], ANY),
+KEYS = {name: rules_of(section) for name, section in SECTIONS.items()}
+KEYS[""] = rules_of(General) | dict.fromkeys(
+    [*SECTIONS, "datasets", "optional_datasets", "network_g", "network_d"], MAP
+)
+# BasicSR's ways of hiding the cost of an epoch's start. Our stream of samples has none.
+NOT_NEEDED = (
+    *("dataset_enlarge_ratio", "prefetch_mode", "num_prefetch_queue"),
+    *("use_shuffle", "persistent_workers"),
+)
+OUR_DATASETS = {
+    "PairedImageDataset": ["dataroot_gt", "dataroot_lq"],
+    "HRImageDataset": ["dataroot_gt"],
 }
 ARGUMENTS = {
-    "lr": Rule("a number, 0 or more", lambda v: _number(v) and v >= 0),
+    "lr": Rule("a number, 0 or more", lambda v: is_number(v) and v >= 0),
     **dict.fromkeys(["weight_decay", "gamma", "eta_min", "loss_weight", "eps"], NUMBER),
     **dict.fromkeys(["betas", "restart_weights"], NUMBERS),
     **dict.fromkeys(["milestones", "periods", "restarts"], STEPS),
     "crop_border": NATURAL,
     "test_y_channel": FLAG,
-    "better": _one_of("higher", "lower"),
+    "better": one_of("higher", "lower"),
 }
+DIRECTIONS = {"higher": "psnr|ssim", "lower": "niqe|lpips|dists|fid|brisque|mse|mae"}
+
+
+def direction_of(metric: Any) -> str | None:
+    """Whether "higher" or "lower" is better, if the metric says so or is a usual one."""
+    known = (way for way, names in DIRECTIONS.items() if re.search(names, metric["type"], re.I))
+    return metric.get("better") or next(known, None)
 
 
 class Checker:
-    """Raises UserError for a mistake, and collects warnings about keys that nothing reads."""
+    """Raises UserError for a mistake, and collects warnings about keys that nothing reads.
+
+    It leaves the options tidy: every section is there, and keys with no value are gone.
+    """
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.network_labels: list[str] = []  # of the networks that the model builds
 
     def check(self, opt: Options, training: bool) -> None:
-        model_type, extra = opt.get("model_type") or "SRModel", set()
-        if model_type != "SRModel":
-            extra = _keys_read_by(_registered(registry.MODEL_REGISTRY, model_type, "model_type"))
+        model = registered_model(opt.get("model_type") or "SRModel")
+        extra = set() if model.__name__ == "SRModel" else keys_read_by(model)
         required = ["name", "model_type", "scale", "datasets", "network_g"]
-        self.section(opt, "", SECTIONS[""], required + ["train"] * training, extra)
-        for name, rules in SECTIONS.items():
-            if name:
-                needs = ["total_iter", "optim_g", "scheduler"] * (name == "train" and training)
-                self.section(opt.setdefault(name, {}), f"{name}:", rules, needs, extra)
+        self.section(opt, "", KEYS[""], [*required, "train"] if training else required, extra)
+        for name in SECTIONS:
+            needs = ["total_iter", "optim_g", "scheduler"] if name == "train" and training else []
+            self.section(opt.setdefault(name, {}), f"{name}:", KEYS[name], needs, extra)
+        folder = Path(opt["name"])
+        if folder.is_absolute() or ".." in folder.parts or not folder.parts:
+            raise UserError(f"name must be a folder's name, got {opt['name']!r}")
 
-        for key in [key for key in opt if key in extra | {"network_g"} and "network_" in key]:
-            self.call(opt[key], key, _find_network, rules={})
+        self.networks(opt, extra)
         for name, metric in opt["val"].get("metrics", {}).items():
-            finder = _finder(registry.METRIC_REGISTRY)
-            self.call(metric, f"val:metrics:{name}", finder, given=("img", "img2", "better"))
+            self.call(metric, f"val:metrics:{name}", _find_metric, given=("img", "img2", "better"))
         self.datasets(opt, training)
         if training:
-            self.training(opt["train"], model_type == "SRModel")
+            self.training(opt)
 
-    def training(self, train: Options, ours: bool) -> None:
+    def networks(self, opt: Options, extra: Collection[str]) -> None:
+        if opt["network_g"].get("type") == "HAAT":
+            explain_network(opt["network_g"])
+        for key in opt:
+            if key.startswith("network_") and (key == "network_g" or key in extra):
+                self.call(opt[key], key, _find_network, rules={})
+                self.network_labels.append(key.removeprefix("network_"))
+            elif key == "network_d":
+                self.warnings.append(
+                    f"network_d is ignored, as {opt['model_type']} has no use for it"
+                )
+
+    def training(self, opt: Options) -> None:
+        train = opt["train"]
         for key, value in train.items():
             if key.startswith("optim_") and isinstance(value, dict):
                 self.call(value, f"train:{key}", find_optimizer, given=("params",), needs=["lr"])
             elif key.endswith("_opt") and isinstance(value, dict):
-                self.call(value, f"train:{key}", _finder(registry.LOSS_REGISTRY))
+                self.call(value, f"train:{key}", _find_loss)
         self.call(train["scheduler"], "train:scheduler", _find_scheduler, given=("optimizer",))
         periods = train["scheduler"].get("periods")
         if periods is not None and (sum(periods) < train["total_iter"] - 1 or 0 in periods):
             raise UserError("train:scheduler:periods must be positive and add up to total_iter")
-        if ours and not ("pixel_opt" in train or "perceptual_opt" in train):
+        if opt["model_type"] == "SRModel" and not {"pixel_opt", "perceptual_opt"} & train.keys():
             raise UserError("train:pixel_opt is missing")
-        for key in () if ours else ("accumulate", "bf16", "compile"):
-            if train.get(key) is True or (key == "accumulate" and train.get(key, 1) > 1):
-                raise UserError(f"train:{key} works only with model_type SRModel")
+        name, first = next(iter(opt["val"].get("metrics", {}).items()), (None, None))
+        if first and not direction_of(first):
+            raise UserError(
+                f"val:metrics:{name} picks the best weights; give it better: higher or lower"
+            )
 
     def datasets(self, opt: Options, training: bool) -> None:
-        datasets = opt["datasets"] = {k: v for k, v in opt["datasets"].items() if v is not None}
         phases = ("train", "val") if training else ("test", "val")
-        for key, dataset in datasets.items():
-            where, phase = f"datasets:{key}", key.split("_")[0]
-            if phase not in phases or (phase == "train" and key != "train"):
-                allowed = "'train', 'val' or 'val_*'" if training else "'test' or 'test_*'"
-                raise UserError(f"{where}: the key must be {allowed}{hint(key, phases)}")
-            _require(dataset, where, MAP)
-            needs, extra = ["type"] + ["batch_size_per_gpu"] * (phase == "train"), set()
-            if dataset.get("type") == "PairedImageDataset":
-                needs += ["dataroot_gt", "dataroot_lq"] + ["gt_size"] * (phase == "train")
-            elif "type" in dataset:
-                found = _registered(registry.DATASET_REGISTRY, dataset["type"], f"{where}:type")
-                extra = _keys_read_by(found)
-            self.section(dataset, f"{where}:", DATASET, needs, extra)
-            backend = dataset.get("io_backend", {}).get("type", "disk")
-            _require(backend, f"{where}:io_backend:type", _one_of("disk", "lmdb", "memcached"))
-            if dataset.get("gt_size", 0) % opt["scale"]:
-                raise UserError(f"{where}:gt_size must be a multiple of scale ({opt['scale']})")
-        if not datasets or (training and "train" not in datasets):
+        names, keys = [], []
+        for section in "datasets", "optional_datasets":
+            opt[section] = {k: v for k, v in opt.get(section, {}).items() if v is not None}
+            for key, dataset in opt[section].items():
+                where, phase = f"{section}:{key}", key.split("_")[0]
+                if phase not in phases or (phase == "train" and where != "datasets:train"):
+                    allowed = "'train', 'val' or 'val_*'" if training else "'test' or 'test_*'"
+                    raise UserError(f"{where}: the key must be {allowed}{hint(key, phases)}")
+                self.dataset(MAP.checked(dataset, where), where, phase == "train", opt["scale"])
+                keys.append(key)
+                if phase != "train":
+                    names.append(dataset.get("name", key))
+        if not opt["datasets"] or (training and "train" not in opt["datasets"]):
             raise UserError(f"datasets:{phases[0]} is missing")
-        names = [d.get("name", key) for key, d in datasets.items() if key != "train"]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise UserError(f"datasets: two have the name '{twice[0]}'")
+        for what, words in ("name", names), ("key", keys):
+            if twice := [word for word in words if words.count(word) > 1]:
+                raise UserError(f"datasets: two have the {what} '{twice[0]}'")
+
+    def dataset(self, dataset: Options, where: str, for_training: bool, scale: int) -> None:
+        needs = ["type", "batch_size_per_gpu"] if for_training else ["type"]
+        kind, extra = str(dataset.get("type")), set()
+        if kind in OUR_DATASETS:
+            needs += [*OUR_DATASETS[kind], "gt_size"] if for_training else OUR_DATASETS[kind]
+        elif "type" in dataset:
+            known = dict(iter(registry.DATASET_REGISTRY)) | OUR_DATASETS
+            extra = keys_read_by(_registered(known, kind, f"{where}:type"))
+        rules = rules_of(Data) | dict.fromkeys(NOT_NEEDED, ANY)
+        if kind not in OUR_DATASETS:  # video sets list several folders
+            rules |= {key: ANY for key in rules if key.startswith("dataroot_")}
+        self.section(dataset, f"{where}:", rules, needs, extra)
+        backend = dataset.get("io_backend", {}).get("type", "disk")
+        one_of("disk", "lmdb", "memcached").checked(backend, f"{where}:io_backend:type")
+        if dataset.get("gt_size", 0) % scale:
+            raise UserError(f"{where}:gt_size must be a multiple of scale ({scale})")
 
     def section(
         self,
@@ -196,16 +168,16 @@ class Checker:
             if key in rules and rules[key] is not ANY and value is None:
                 del section[key]
             elif key in rules:
-                section[key] = _require(value, f"{prefix}{key}", rules[key])
+                section[key] = rules[key].checked(value, f"{prefix}{key}")
             elif key not in extra:
-                homes = [name for name, keys in SECTIONS.items() if key in keys]
+                places = [name for name, keys in KEYS.items() if key in keys]
                 if match := closest(key, [*rules, *extra]):
                     raise UserError(f"unknown key {prefix}{key}; did you mean '{match}'?")
                 if closed:
                     raise UserError(f"unknown key {prefix}{key}{hint(key, rules)}")
-                if homes and key not in ("name", "scale"):
-                    home = f"under '{homes[0]}:'" if homes[0] else "at the top level"
-                    raise UserError(f"the key {prefix}{key} belongs {home}; check its indentation")
+                if places and key not in ("name", "scale"):
+                    place = f"under '{places[0]}:'" if places[0] else "at the top level"
+                    raise UserError(f"the key {prefix}{key} belongs {place}; check its indentation")
                 self.warnings.append(f"unknown key {prefix}{key} is ignored")
         for key in required:
             if key not in section:
@@ -221,7 +193,7 @@ class Checker:
         rules: dict[str, Rule] = ARGUMENTS,
     ) -> None:
         """Check a `type:` and its arguments against the signature of what it names."""
-        if "type" not in _require(section, where, MAP):
+        if "type" not in MAP.checked(section, where):
             raise UserError(f"{where}:type is missing")
         parameters = parameters_of(find(section["type"], f"{where}:type")).values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -232,23 +204,41 @@ class Checker:
         self.section(section, f"{where}:", known, [*required, *needs], passed_on, closed)
 
 
-def _require(value: Any, where: str, rule: Rule) -> Any:
-    if rule.whole and isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not rule.holds(value):
-        raise UserError(f"{where} must be {rule.words}, got {value!r}")
-    return value
+def registered_dataset(name: str) -> Any:
+    return _lookup(dict(iter(registry.DATASET_REGISTRY)), name)
+
+
+def registered_model(name: str) -> Any:
+    return _registered(registry.MODEL_REGISTRY, name, "model_type")
+
+
+@functools.cache
+def keys_read_by(cls: type) -> set[str]:
+    """BasicSR's classes declare no options, so take the quoted words in their source for keys."""
+    words: set[str] = set()
+    for base in cls.__mro__:
+        with contextlib.suppress(OSError, TypeError):
+            words.update(re.findall(r"""['"](\w+)['"]""", inspect.getsource(base)))
+    return words
+
+
+def _lookup(entries: dict[str, Any], name: Any) -> Any:
+    return entries.get(str(name)) or entries.get(f"{name}_basicsr")
 
 
 def _registered(table: Any, name: Any, where: str) -> Any:
     entries = table if isinstance(table, dict) else dict(iter(table))
-    if found := entries.get(str(name)) or entries.get(f"{name}_basicsr"):
+    if found := _lookup(entries, name):
         return found
     raise UserError(f"{where}: '{name}' is not registered{hint(name, entries)}")
 
 
-def _finder(table: Any) -> Callable[[Any, str], Callable]:
-    return lambda name, where: _registered(table, name, where)
+def _find_metric(name: Any, where: str) -> Callable:
+    return _registered(registry.METRIC_REGISTRY, name, where)
+
+
+def _find_loss(name: Any, where: str) -> Callable:
+    return _registered(registry.LOSS_REGISTRY, name, where)
 
 
 def _find_network(name: Any, where: str) -> Callable:
@@ -257,12 +247,3 @@ def _find_network(name: Any, where: str) -> Callable:
 
 def _find_scheduler(name: Any, where: str) -> Callable:
     return _registered(SCHEDULERS, name, where)
-
-
-def _keys_read_by(cls: type) -> set[str]:
-    """BasicSR's classes declare no options, so take the quoted words in their source for keys."""
-    words: set[str] = set()
-    for base in cls.__mro__:
-        with contextlib.suppress(OSError, TypeError):
-            words.update(re.findall(r"""['"](\w+)['"]""", inspect.getsource(base)))
-    return words

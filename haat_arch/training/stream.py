@@ -10,16 +10,17 @@ import random
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
-from ..errors import UserError
-from ..option_file import Options
+from ..errors import UserError, first_line
+from .run import Run
 
-SAMPLE, EPOCH, STEP = range(3)  # separate families of seeds
+SAMPLE, EPOCH, STEP, SUBSTITUTE = range(4)  # separate families of seeds
+TRIES = 32  # images drawn for one sample, before the data counts as unusable
 
 
 def seed_of(*numbers: int) -> int:
@@ -32,6 +33,11 @@ def seed_cpu(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+class Drawn(NamedTuple):
+    batch: Any  # None if some sample could not be had
+    damage: list[str]  # a message for each image that was replaced
+
+
 class Stream(Dataset):
     """Maps a position in the stream to the batch that starts there."""
 
@@ -39,45 +45,52 @@ class Stream(Dataset):
         self.dataset, self.seed, self.batch = dataset, seed, batch
         self.epoch, self.order = -1, np.empty(0, int)
 
-    def sample(self, position: int) -> Any:
+    def sample(self, position: int, damage: list[str]) -> Any:
         epoch, place = divmod(position, len(self.dataset))
         if epoch != self.epoch:
             shuffler = np.random.default_rng(seed_of(self.seed, EPOCH, epoch))
             self.epoch, self.order = epoch, shuffler.permutation(len(self.dataset))
-        seed_cpu(seed_of(self.seed, SAMPLE, position))
-        return self.dataset[int(self.order[place])]
+        index = int(self.order[place])
+        for attempt in range(TRIES):
+            seed_cpu(seed_of(self.seed, SAMPLE, position))
+            try:
+                return self.dataset[index]
+            except Exception as error:  # other data sets fail on a damaged image in any way
+                damage.append(self._described(error, index))
+            index = seed_of(self.seed, SUBSTITUTE, position, attempt) % len(self.dataset)
+        return None
 
-    def __getitem__(self, start: int) -> Any:
-        try:
-            return default_collate([self.sample(start + i) for i in range(self.batch)])
-        except UserError as error:
-            return error  # raised in a worker, it would reach the user with a traceback
+    def _described(self, error: Exception, index: int) -> str:
+        if isinstance(error, UserError):
+            return str(error)
+        paths = getattr(self.dataset, "paths", ())
+        name = paths[index] if index < len(paths) else f"sample {index}"
+        return f"{name}: {type(error).__name__}: {first_line(error)}"
 
-
-def batch_per_process(opt: Options) -> int:
-    """As in BasicSR, one process that drives several GPUs takes a batch for each."""
-    gpus = 1 if opt["dist"] else max(opt["num_gpu"], 1)
-    return opt["datasets"]["train"]["batch_size_per_gpu"] * gpus
-
-
-def samples_per_step(opt: Options) -> int:
-    return batch_per_process(opt) * opt["world_size"] * opt["train"]["accumulate"]
+    def __getitem__(self, start: int) -> Drawn:
+        damage: list[str] = []
+        samples = [self.sample(start + offset, damage) for offset in range(self.batch)]
+        is_whole = all(sample is not None for sample in samples)
+        return Drawn(default_collate(samples) if is_whole else None, damage)
 
 
 @contextmanager
-def batches(dataset: Any, opt: Options, start: int, steps: int) -> Iterator[Iterator[Any]]:
+def batches(dataset: Any, run: Run, start: int, steps: int) -> Iterator[Iterator[Drawn]]:
     """This rank's batches for `steps` steps from position `start`. Workers start once."""
-    batch, settings = batch_per_process(opt), opt["datasets"]["train"]
-    end = start + steps * samples_per_step(opt)
+    size, data = run.batch.at_a_time, run.recipe.datasets["train"]
+    end = start + steps * run.batch.whole
     loader = DataLoader(
-        Stream(dataset, opt["manual_seed"], batch),
+        Stream(dataset, run.seed, size),
         batch_size=None,
-        sampler=range(start + opt["rank"] * batch, end, batch * opt["world_size"]),
-        num_workers=settings.get("num_worker_per_gpu", 0),
-        pin_memory=bool(opt["num_gpu"]) and settings.get("pin_memory", True),
+        sampler=range(start + run.world.rank * size, end, size * run.world.size),
+        num_workers=data.num_worker_per_gpu,
+        pin_memory=run.device.type == "cuda" and data.pin_memory,
         worker_init_fn=_ignore_stop_signals,
     )
     iterator = iter(loader)
+    if loader.num_workers and hasattr(signal, "SIGCHLD"):
+        # The loader's handler raises in mid-step when a worker dies. `next` notices that too.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
         yield iterator
     finally:

@@ -5,29 +5,38 @@ from __future__ import annotations
 from argparse import Namespace
 from pathlib import Path
 
-from basicsr.utils import set_random_seed
+from basicsr.utils import get_root_logger, set_random_seed
 from basicsr.utils.misc import mkdir_and_rename
 
+from .. import kernels
 from ..checkpoint.files import locate
 from ..errors import UserError
 from . import logs, ranks
-from .dataset import make_dataset
+from .dataset import make_datasets
 from .model import make_model
-from .options import load_options
+from .recipe import read_recipe
+from .run import Run
 from .validation import validate
 
 
-def test(args: Namespace, root: Path) -> dict[str, dict[str, float] | None]:
-    """Score the weights on each data set, and return the figures by its name."""
-    opt, notes = load_options(args, training=False, root=root)
-    if not (weights := opt["path"].get("pretrain_network_g")):
+def test(args: Namespace, root: Path) -> None:
+    recipe = read_recipe(args.opt, args.force_yml, training=False, debug=args.debug)
+    if not recipe.path.pretrain_network_g:
         raise UserError(f"{args.opt}: path:pretrain_network_g must name the weights to test")
-    locate(weights)
-    with ranks.joined(opt, args.launcher):
-        pictures = opt["path"]["visualization"]  # those of an earlier test are moved aside
-        ranks.from_first(lambda: any(Path(pictures).glob("*")) and mkdir_and_rename(pictures))
-        with logs.log_to_file(opt, notes):
-            set_random_seed(opt.get("manual_seed", 0))
-            datasets = [make_dataset(settings) for settings in opt["datasets"].values()]
-            model = make_model(opt)
-            return {dataset.opt["name"]: validate(model, dataset, None) for dataset in datasets}
+    locate(recipe.path.pretrain_network_g)
+    with ranks.joined(recipe, args.launcher, training=False) as world:
+        run = Run(recipe, False, root, world, recipe.general.manual_seed or 0)
+        world.from_first(lambda: _move_aside(run.pictures))
+        with logs.log_to_file(run):
+            set_random_seed(run.seed)
+            datasets, model = make_datasets(run), make_model(run)
+            if recipe.train.triton:
+                kernels.enable(model.net_g)
+            get_root_logger().info(f"Testing on {run.device}")
+            for dataset in datasets.values():
+                validate(model, dataset, None, logs.Board())
+
+
+def _move_aside(pictures: Path) -> None:
+    if any(pictures.glob("*")):
+        mkdir_and_rename(str(pictures))

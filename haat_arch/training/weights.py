@@ -14,10 +14,10 @@ from ..checkpoint.weights import read_weights
 
 
 def load_weights(
-    net: nn.Module, blueprint: Blueprint, path: str, key: str, strict: bool, rescale: bool
+    net: nn.Module, blueprint: Blueprint | None, path: str, key: str, strict: bool, rescale: bool
 ) -> None:
     weights, log = read_weights(path, prefer=key), get_root_logger()
-    if strict:
+    if strict and blueprint:
         require_own_class(weights, blueprint, ", or set path:strict_load_g to false")
     fit = fit_weights(net, weights, strict=strict, rescale=rescale)
     log.info(

@@ -9,7 +9,7 @@ from basicsr.data.paired_image_dataset import PairedImageDataset
 from basicsr.utils import tensor2img
 from PIL import Image
 
-from haat_arch.data import prepare
+from haat_arch.data import originals
 from haat_arch.data.bicubic import shrink
 from tests.helpers import photo, read_rgb, write_rgb
 
@@ -84,7 +84,7 @@ def test_existing_data_survives_refusal_and_interruption(haat, monkeypatch):
     before = Path("out/HR.lmdb/data.mdb").read_bytes()
     haat(*PREPARE, fails="--overwrite")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(prepare, "shrink", lambda *_: 1 / 0)
+        patch.setattr(originals, "shrink", lambda *_: 1 / 0)
         haat(*PREPARE, "--overwrite")
     assert Path("out/HR.lmdb/data.mdb").read_bytes() == before and len(visible()) == 4
     haat(*PREPARE, "--overwrite", "--scale", 2)
@@ -93,7 +93,7 @@ def test_existing_data_survives_refusal_and_interruption(haat, monkeypatch):
 
 def test_sources_are_never_replaced(haat):
     write_rgb(Path("out/HR/a.png"), photo())
-    haat("prepare", "train", "out/HR", "--out", "out", "--folders", "--overwrite", fails="source")
+    haat("prepare", "train", "out/HR", "--out", "out", "--folders", "--overwrite", fails="out/HR")
     assert os.listdir("out/HR") == ["a.png"]
 
 

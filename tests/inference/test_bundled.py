@@ -10,7 +10,8 @@ import torch
 from haat_arch import load, upscale
 from haat_arch.checkpoint.files import BUNDLED, locate
 from haat_arch.data.bicubic import shrink
-from haat_arch.inference.evaluate import bicubic
+from haat_arch.data.picture import BYTE
+from haat_arch.inference.scoring import bicubic
 from tests.helpers import photo, psnr, read_rgb, write_rgb
 
 PINNED = {
@@ -35,20 +36,23 @@ def test_the_default_beats_bicubic(haat, scale):
     original = photo(120, 120)
     small = write_rgb(Path("a.png"), shrink(original, scale))
     haat("upscale", small, *["--scale", scale] * (scale != 4))
-    baseline = psnr(bicubic(read_rgb(small), scale), original)
+    baseline = psnr(bicubic(read_rgb(small), BYTE, scale, original.dtype), original)
     assert psnr(read_rgb("upscaled/a.png"), original) > baseline + 1
 
 
 @pytest.mark.parametrize(("how", "cost"), [({"tile": 32}, 0.02), ({"precision": "bf16"}, 0.01)])
 def test_tiles_and_bf16_cost_next_to_nothing(how, cost):
     original = photo(512, 512)
-    whole, other = (upscale(shrink(original, 4), **way) for way in ({}, how))
+    whole, other = (
+        upscale(shrink(original, 4), **{"precision": "fp32"} | way) for way in ({}, how)
+    )
     assert psnr(other, original) == pytest.approx(psnr(whole, original), abs=cost)
     assert 0 < np.abs(other.astype(int) - whole).max() <= 6
 
 
 def test_onnx(haat):
     haat("convert", "tiny-x4", "a.onnx")
+    haat("convert", "tiny-x4", "a.onnx", fails="pass --overwrite")
     session = onnxruntime.InferenceSession("a.onnx", providers=["CPUExecutionProvider"])
     assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
     x = torch.tensor(np.stack([photo(45, 70, seed) for seed in range(2)])).permute(0, 3, 1, 2) / 255

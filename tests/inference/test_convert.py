@@ -21,8 +21,14 @@ def test_between_formats(haat):
     haat("convert", "a.pth", "b.safetensors")
     haat("convert", "a.pth", "c.pth")
     assert torch.equal(load("b.safetensors")(X), ema(X))
-    assert_close(torch.load("c.pth"), torch.load("a.pth"))
-    haat("convert", "b.safetensors", "a.pth", fails="--overwrite")
+    assert_close(
+        {key: torch.load("c.pth")[key] for key in ("params", "params_ema")}, torch.load("a.pth")
+    )
+    haat("convert", "b.safetensors", "c.pth", fails="--overwrite")
+    haat("convert", "b.safetensors", "c.pth", "--overwrite")
+    haat("convert", "c.pth", "b.safetensors", "--overwrite")
+    haat("convert", "c.pth", "c.pth", "--overwrite", fails="replace the input")
+    haat("convert", "b.safetensors", "a.pth", "--overwrite", fails="not written by haat convert")
     haat("convert", "a.pth", "a.bin", fails=".onnx")
 
 
@@ -36,7 +42,7 @@ def test_stock_srmodel_loads_a_starting_point(haat, scale):
     network = {"type": "HAAT", "upscale": scale, "embed_dim": 24, "num_groups": 1}
     options = {"num_gpu": 0, "dist": False, "is_train": False, "network_g": network}
     net = SRModel(options | {"path": {"pretrain_network_g": "start.pth"}}).net_g.eval()
-    assert_close(*torch.load("start.pth").values())
+    assert_close(*(torch.load("start.pth")[key] for key in ("params", "params_ema")))
     assert_close(net.conv_body.weight, drct.conv_after_body.weight)
     if scale == 2:
         x = torch.rand(1, 3, 32, 32)

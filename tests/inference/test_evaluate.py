@@ -8,6 +8,7 @@ import torch
 from skimage.color import rgb2ycbcr
 
 from haat_arch import upscale
+from haat_arch.data.picture import Picture
 from haat_arch.inference.arrays import Upscaler
 from tests.helpers import photo, psnr, read_rgb, small_net, write_rgb
 from tests.training.runs import METRIC, dataset, figures, log, write_test_recipe
@@ -17,7 +18,7 @@ from tests.training.runs import METRIC, dataset, figures, log, write_test_recipe
 def _set5():
     for n in range(5):
         write_rgb(Path(f"Set5/HR/{n}.png"), photo(31 + n, 40, n))
-    write_rgb(Path("Set5/LR/0.png"), photo(9, 9))
+    write_rgb(Path("dots/0.png"), photo(9, 9))
 
 
 @pytest.mark.parametrize("channels", [3, 1])
@@ -67,13 +68,14 @@ def test_self_ensemble_is_the_mean_of_eight_views():
         for turn in range(4)
         for flip in (1, -1)
     ]
-    assert np.abs(Upscaler(net, self_ensemble=True)(image) - np.mean(views, 0)).max() <= 1
+    got = Upscaler(net, self_ensemble=True).picture(Picture(image)).pixels
+    assert np.abs(got - np.mean(views, 0)).max() <= 1
 
 
 def test_bad_folders(haat):
     haat("evaluate", "bicubic", "nowhere", fails="nowhere")
     haat("prepare", "test", "Set5", "--out", "pairs", "--scale", 2)
     haat("evaluate", "bicubic", "pairs", fails="not prepared for x4")
-    haat("evaluate", "bicubic", "Set5/LR", fails="too small")
+    haat("evaluate", "bicubic", "dots", fails="too small")
     Path("Set5/HR/9.png").write_text("no picture")
     haat("evaluate", "bicubic", "Set5", fails="9.png")

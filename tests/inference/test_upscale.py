@@ -4,14 +4,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 import torch
+from PIL import Image, PngImagePlugin
+from haat_arch.data.picture import Picture
+from haat_arch.data.reading import read_picture
+from haat_arch.data.writing import write_picture
 
 from haat_arch import HAAT, upscale
-from haat_arch.data.images import Picture, read_picture, write_picture
 from haat_arch.errors import UserError
-from haat_arch.inference import arrays, tiles
+from haat_arch.inference import arrays, memory, tiles
 from tests.data.test_images import ICC
-from tests.helpers import SMALL, photo, read_rgb, small_drct, small_net, write_rgb
+from tests.helpers import SMALL, photo, psnr, python, read_rgb, small_drct, small_net, write_rgb
 
 
 def bicubic_net(**settings):
@@ -26,7 +30,7 @@ def run(haat):
 
 def test_it_is_the_network_rounded():
     net, image = small_net(num_groups=2).train(), photo(9, 14)
-    got = upscale(image[::-1], net)
+    got = upscale(image[::-1], net, precision="fp32")
     assert net.training
     x = torch.tensor(image[::-1].copy()).permute(2, 0, 1)[None] / 255
     wanted = net.eval()(x)[0].permute(1, 2, 0).clamp(0, 1).detach().numpy() * 255
@@ -53,7 +57,7 @@ def test_no_dark_fringe():
 
 
 @pytest.mark.parametrize(
-    "array", [np.zeros((4, 4)), np.zeros((3, 9, 9), "u1"), np.zeros((0, 4), "u1"), [1]]
+    "array", [np.zeros((4, 4), bool), np.zeros((3, 9, 9), "u1"), np.zeros((0, 4), "u1"), [1]]
 )
 def test_other_arrays_are_refused(array):
     with pytest.raises(UserError, match="expected"):
@@ -78,15 +82,58 @@ def test_tiles_equal_the_whole_where_the_network_is_local():
     assert np.abs(upscale(image, net, tile=50).astype(int) - upscale(image, net)).max() <= 1
 
 
-def test_tiles_are_chosen_from_the_free_memory(monkeypatch):
-    upscaler, said, shares = arrays.Upscaler(small_net()), [], []
-    upscaler.notify, upscaler.progress = said.append, shares.append
-    upscaler(photo(200, 200))
-    assert said == []
-    room = (tiles.WORKSPACE + 150 * 150 * tiles.bytes_per_pixel(upscaler.net)) / 0.8
-    monkeypatch.setattr(arrays, "free_memory", lambda _: room)
-    upscaler(photo(200, 200))
-    assert said == ["4 tiles (--tile 80)"] and sum(shares) == pytest.approx(2)
+class Notes(arrays.Listener):
+    def __init__(self):
+        self.tiles, self.done = [], 0
+
+    def tiled(self, count, tile):
+        self.tiles.append(tile)
+
+    def advanced(self, share):
+        self.done += share
+
+
+def test_the_estimate_of_memory_is_a_close_bound():
+    net = small_net(embed_dim=48, growth=16, window_size=8, upsampler="pixelshuffledirect")
+    small, large = (memory.peak_bytes(net, side, 256) for side in (192, 384))
+    assert 0.6 < (large - small) / (192 * 256) / memory.bytes_per_pixel(net) <= 1
+
+
+@pytest.mark.parametrize("edited", [False, True])
+def test_tiles_keep_within_the_free_memory(monkeypatch, edited):
+    net, notes, room = small_net(), Notes(), 12_000_000
+    if edited:
+        net.groups[0].sdrcb.layers[4].mlp.act = torch.nn.Mish()
+    monkeypatch.setattr(memory, "WORKSPACE", 0)
+    monkeypatch.setattr("haat_arch.haat_arch.chunk_size", lambda numbers, _: 2**13 // numbers + 1)
+    monkeypatch.setattr(arrays, "free_memory", lambda _: room * (1 + 7 * edited))
+    arrays.Upscaler(net).picture(Picture(photo(200, 200)), listener=notes)
+    side = notes.tiles[0] + tiles.OVERLAP
+    assert notes.done == pytest.approx(1) and len(notes.tiles) == 1
+    assert memory.peak_bytes(net, side, side) < room * (1 + 7 * edited) * 1.5
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
+def test_running_out_of_memory_halves_the_tiles(error):
+    def limit(_, inputs):
+        if inputs[0].shape[2] > 130:
+            raise error
+
+    net, notes, image = small_net(hgab=False), Notes(), photo(200, 200)
+    wanted = upscale(image, net, precision="fp32")
+    net.register_forward_pre_hook(limit)
+    got = arrays.Upscaler(net, precision="fp32").picture(Picture(image), listener=notes).pixels
+    assert notes.tiles == [100, 48] and np.abs(got.astype(int) - wanted).max() <= 1
+    with pytest.raises(UserError, match="out of memory"):
+        upscale(image, net, tile=100)
+
+
+def test_a_limit_on_the_process_counts_as_the_free_memory():
+    script = """
+import resource, psutil, torch, haat_arch.devices as d
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 10**8, -1))
+print(d.free_memory(torch.device("cpu")))"""
+    assert 9e7 < int(python("-c", script).split()[-1]) <= 1e8
 
 
 def test_folders_are_mirrored_and_names_kept_apart(run):
@@ -102,7 +149,7 @@ def test_folders_are_mirrored_and_names_kept_apart(run):
 
 def test_depth_alpha_and_profile_survive(run):
     pixels = np.random.default_rng(0).integers(1, 65535, (5, 6, 4), np.uint16)
-    write_picture(Picture(pixels, ICC), Path("a.tif"))
+    write_picture(Picture(pixels, ICC, alpha=True), Path("a.tif"))
     run("a.tif")
     got = read_picture(Path("upscaled/a.png"))
     assert got.icc == ICC and np.array_equal(got.pixels, upscale(pixels, "net.pth"))
@@ -121,11 +168,108 @@ def test_one_bad_file_does_not_stop_the_others(run):
 def test_nothing_is_overwritten_unasked(run):
     before = write_rgb(Path("a.png"), photo(4, 4)).read_bytes()
     Path("b.png").write_text("mine")
-    run("a.png", "-o", "b.png", fails="--overwrite")
+    run("a.png", "-o", "b.png", "--overwrite", fails="not written by haat upscale")
     run("a.png", "-o", ".", "--overwrite", fails="replace the input")
     assert Path("a.png").read_bytes() == before and Path("b.png").read_text() == "mine"
-    run("a.png", "-o", "b.png", "--overwrite")
-    assert read_rgb("b.png").shape == (8, 8, 3)
+    write_rgb(Path("album/1.png"), photo(4, 4))
+    mine = write_rgb(Path("album/best/1.png"), photo(5, 5)).read_bytes()
+    run("album", "-o", "album/best", "--overwrite", fails="album/best/1.png")
+    run("album", "-o", "album", "--format", "jpg", fails="among the inputs")
+    assert Path("album/best/1.png").read_bytes() == mine
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".webp", ".tif", ".bmp"])
+def test_our_output_is_replaced_until_someone_edits_it(run, suffix):
+    run(write_rgb(Path("a.png"), photo(9, 9)), "-o", out := f"b{suffix}")
+    write_rgb(Path("a.png"), photo(8, 8))
+    run("a.png", "-o", out, fails="pass --overwrite")
+    run("a.png", "-o", out, "--overwrite")
+    with Image.open(out) as image:
+        assert image.size == (16, 16)
+        kept = {key: image.info[key] for key in ("comment", "xmp") if key in image.info}
+        image.resize((30, 30)).save(out, **kept)
+    run("a.png", "-o", out, "--overwrite", fails="not written by")
+
+
+def test_an_interrupted_batch_can_be_run_again(run):
+    for seed in range(3):
+        write_rgb(Path(f"in/{seed}.png"), photo(4, 4, seed))
+    run("in")
+    os.remove("upscaled/2.png")
+    written = os.stat("upscaled/0.png").st_mtime_ns
+    assert "Wrote 1 pictures to upscaled; 2 were there already" in run("in")
+    assert os.stat("upscaled/0.png").st_mtime_ns == written and len(os.listdir("upscaled")) == 3
+    torch.save(small_net(seed=1).state_dict(), "net.pth")
+    run("in", fails="3 of 3")
+
+
+def test_a_link_to_itself_is_one_bad_file(run):
+    write_rgb(Path("in/a.png"), photo(4, 4))
+    os.symlink("loop.png", "in/loop.png")
+    run("in", fails=["loop.png", "1 of 2"])
+
+
+@pytest.mark.parametrize("suffix", [".png", ".jpg", ".tif", ".bmp"])
+def test_it_prints_at_the_same_size(run, suffix):
+    Image.fromarray(photo(4, 4)).save(f"a{suffix}", dpi=(300, 150))
+    run(f"a{suffix}", "-o", f"b{suffix}")
+    assert Image.open(f"b{suffix}").info["dpi"] == pytest.approx((600, 300), abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "is_srgb"),
+    [
+        (b"gAMA", b"\0\1\x86\xa0", False),
+        (b"cICP", b"\x0c\x0d\0\1", False),
+        (b"gAMA", b"\0\0\xb1\x8f", True),
+    ],
+)
+def test_colour_tags_are_kept_or_the_format_is_refused(run, name, body, is_srgb):
+    tags = PngImagePlugin.PngInfo()
+    tags.add(name, body)
+    Image.fromarray(photo(4, 4)).save("a.png", pnginfo=tags)
+    run("a.png")
+    assert name + body in Path("upscaled/a.png").read_bytes()
+    run("a.png", "-o", "b.jpg", fails=None if is_srgb else "colour tags")
+
+
+@pytest.mark.parametrize(("channels", "kind"), [(2, "minisblack"), (4, "rgb"), (5, "minisblack")])
+def test_a_further_band_is_no_transparency(run, channels, kind):
+    pixels = np.dstack([photo(6, 7), photo(6, 7, 1)])[..., :channels]
+    pixels[:3, :, -1] = 0
+    extra = ["unspecified"] * (channels - (3 if kind == "rgb" else 1))
+    tifffile.imwrite("a.tif", pixels, photometric=kind, planarconfig="contig", extrasamples=extra)
+    run("a.tif")
+    got, first = read_picture("upscaled/a.tiff"), np.s_[..., :3] if kind == "rgb" else np.s_[..., 0]
+    assert not got.alpha and np.array_equal(got.pixels[first], upscale(pixels[first], "net.pth"))
+    assert np.array_equal(got.pixels[..., -1], upscale(pixels[..., -1], "net.pth"))
+
+
+def test_deep_data_meets_the_network_at_its_own_levels():
+    unit = photo(9, 14) / np.float32(255)
+    unit[0, 0] = 0, 1, 1
+    wanted = upscale(unit, "tiny-x2")
+    assert wanted.dtype == np.float32 and len(np.unique(wanted)) > 1000
+    for dtype, low, peak in ("u2", 0, 4095), ("i2", -1024, 4095), ("f4", 0, 3000):
+        got = upscale((low + np.rint(unit * peak)).astype(dtype), "tiny-x2")
+        assert got.dtype == dtype and np.abs(((got - low) / peak).clip(0, 1) - wanted).max() < 2e-3
+    assert not np.array_equal(*(upscale((unit * 999).astype("u2"), peak=p) for p in (None, 65535)))
+
+
+@pytest.mark.parametrize("scale", [1.5, 2.5, 6])
+def test_any_factor_and_pillow_images(scale):
+    image = Image.fromarray(photo(20, 30)).convert("RGBA")
+    got, plain = upscale(image, scale=scale), image.resize((int(30 * scale), int(20 * scale)))
+    assert (got.mode, got.size) == ("RGBA", plain.size)
+    assert 24 < psnr(np.asarray(got), np.asarray(plain)) < 60
+
+
+def test_the_callers_precision_setting_is_no_obstacle():
+    script = """
+import torch, numpy, haat_arch
+torch.backends.fp32_precision = "tf32"
+print(haat_arch.upscale(numpy.zeros((2, 3), "u1")).shape, torch.backends.cuda.matmul.fp32_precision)"""
+    assert python("-c", script).endswith("(8, 12) tf32\n")
 
 
 def test_overflow_is_an_error_not_a_black_picture(run):
@@ -139,7 +283,7 @@ def test_drct_and_wrong_arguments(run):
     torch.save({"params": small_drct(3).state_dict()}, "net.pth")
     run(write_rgb(Path("a.png"), photo(5, 4)), "--format", "bmp")
     assert read_rgb("upscaled/a.bmp").shape == (15, 12, 3)
-    run("a.png", "--scale", 4, fails="the model is x3")
+    run("a.png", "--scale", 0.5, fails="above 1")
     run("a.png", "--device", "abacus", fails="abacus")
 
 

@@ -15,19 +15,24 @@ def test_values_and_gradients_match_the_plain_path():
 
 
 @pytest.mark.parametrize("name", ["forward", "backward_kv", "backward_q", "backward_bias"])
-def test_compiles_for_hopper(name, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("capability", "dtype", "size"), [(90, "bf16", 2), (86, "fp32", 4)])
+def test_compiles_within_a_consumer_cards_memory(
+    name, capability, dtype, size, monkeypatch, tmp_path
+):
     from triton.backends.compiler import GPUTarget
 
     from haat_arch.kernels import attention, programs
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    program, fixed = getattr(programs, name), attention.constants(256, 128, 2, True)
-    types = dict.fromkeys(["q", "k", "v", "bias", "out", "d_out", "dq", "dk", "dv"], "*bf16")
+    program, fixed = getattr(programs, name), attention.constants(256, 128, size, True)
+    types = dict.fromkeys(["q", "k", "v", "bias", "out", "d_out", "dq", "dk", "dv"], f"*{dtype}")
     types |= dict.fromkeys(["log_sum", "delta", "d_bias"], "*fp32")
     types |= {"pieces": "*i32", "penalty": "fp32", "scale": "fp32"}
     types |= dict.fromkeys(fixed, "constexpr")
     signature = {argument: types.get(argument, "i32") for argument in program.arg_names}
     source = triton.compiler.ASTSource(program, signature, fixed)
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-    assert compiled.asm["cubin"] and "mma" in compiled.asm["ptx"]
-    assert compiled.metadata.shared <= 227 * 1024
+    compiled = triton.compile(
+        source, target=GPUTarget("cuda", capability, 32), options=attention.LAUNCH
+    )
+    assert compiled.asm["cubin"] and ("mma" in compiled.asm["ptx"] or dtype == "fp32")
+    assert compiled.metadata.shared <= 99 * 1024

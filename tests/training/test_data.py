@@ -1,16 +1,22 @@
+import json
 import os
 import random
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
+import tifffile
 import torch
 from basicsr.data.paired_image_dataset import PairedImageDataset
 from PIL import Image
 
-from haat_arch.training.dataset import CheckedPairs
+from haat_arch.data.bicubic import shrink
+from haat_arch.training.dataset import ImagePairs
+from haat_arch.training.sections import Data, filled
 from haat_arch.training.stream import Stream
 from tests.helpers import photo, write_rgb
-from tests.training.runs import dataset, log, write_pairs
+from tests.training.runs import METRIC, assert_same, dataset, figures, log, saved, write_pairs
 
 SAMPLING = {"scale": 2, "gt_size": 8, "use_hflip": True, "use_rot": True}
 
@@ -20,14 +26,14 @@ SAMPLING = {"scale": 2, "gt_size": 8, "use_hflip": True, "use_rot": True}
 def test_samples_are_those_of_stock(phase, extra):
     write_pairs(Path("a"), 1)
     options = {**dataset("a"), **SAMPLING, "phase": phase, **extra}
-    sets = CheckedPairs(options), PairedImageDataset(options)
+    sets = ImagePairs(filled(Data, options, key=phase), 2), PairedImageDataset(options)
     for seed in range(12):
         ours, stock = ((random.seed(seed), pairs[0])[1] for pairs in sets)
         assert torch.equal(ours["lq"], stock["lq"]) and torch.equal(ours["gt"], stock["gt"])
 
 
 def test_each_epoch_is_a_new_permutation():
-    order = Stream(range(7), seed=0, batch=21)[0].view(3, 7)
+    order = Stream(range(7), seed=0, batch=21)[0].batch.view(3, 7)
     assert order.sort().values.tolist() == [list(range(7))] * 3
     assert len({tuple(epoch) for epoch in order.tolist()}) == 3
 
@@ -49,11 +55,97 @@ def test_bad_data_is_named_before_the_first_step(train, spoil, named):
     assert "l_pix" not in log()
 
 
-def test_a_file_that_fails_later_is_named_and_the_run_is_saved(train):
+def test_a_damaged_image_is_named_and_replaced_alike_on_every_run(train):
     os.truncate("train/hr/3.png", 200)
-    settings = "datasets:train:batch_size_per_gpu=1", "datasets:train:num_worker_per_gpu=1"
-    train(*settings, "train:total_iter=7", "logger:save_checkpoint_freq=99", fails="hr/3.png")
+    train("name=whole")
+    train("train:total_iter=2")
+    train("datasets:train:num_worker_per_gpu=1", resume=True)
+    assert log("whole").count("hr/3.png") == 1
+    assert_same(saved(), saved("whole"))
+
+
+def test_many_damaged_images_save_and_stop_the_run(train):
+    for n in range(4):
+        os.truncate(f"train/hr/{n}.png", 200)
+    settings = "datasets:train:batch_size_per_gpu=1", "train:total_iter=30", "manual_seed=1"
+    train(*settings, "logger:save_checkpoint_freq=99", fails=["4 training images", "hr/0.png"])
     assert f"Saved step {log().count('l_pix')}" in log()
+
+
+@pytest.mark.parametrize("method", [cv2.INTER_AREA, cv2.INTER_CUBIC])
+def test_lr_that_was_stretched_is_refused_and_lr_of_the_crop_is_not(train, method):
+    high = photo(65, 65, 2)
+    write_rgb(Path("train/hr/3.png"), high)
+    write_rgb(Path("train/lr/3.png"), cv2.resize(high, (32, 32), interpolation=method))
+    train(fails=["hr/3.png", "misaligned"])
+    train("name=anyway", "train:total_iter=1", "datasets:train:check_alignment=false")
+    write_rgb(Path("train/lr/3.png"), cv2.resize(high[:64, :64], (32, 32), interpolation=method))
+    train("train:total_iter=1")
+
+
+@pytest.mark.parametrize("store", ["HR.lmdb", "HR"])
+def test_a_list_of_images_serves_either_store(train, haat, store):
+    folders = ["--folders"] if store == "HR" else []
+    haat("prepare", "train", "train/hr", "--out", "out", "--scale", 2, *folders)
+    keys = [f"{n:07d}_{n}_00000_00000" for n in range(3)]
+    Path("list.txt").write_text(
+        f"{keys[0]}.png 20 24 3\r\n{keys[1]}.png (20,24,3) 1\n{keys[2]}.png\n"
+    )
+    roots = f"dataroot_gt=out/{store}", f"dataroot_lq=out/{store.replace('HR', 'LR_x2')}"
+    train(
+        *(f"datasets:train:{x}" for x in (*roots, "meta_info_file=list.txt")), "train:total_iter=1"
+    )
+    assert "train: 3 pairs" in log()
+
+
+def test_hr_images_alone_train_as_their_pairs_do(train):
+    train("name=pairs")
+    train("datasets:train:type=ImageNetPairedDataset", "datasets:train:dataroot_lq=~")
+    assert_same(saved(), saved("pairs"))
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "peak"),
+    [(1, "u2", 4095), (3, "u2", 4095), (4, "u2", 1023), (5, "f4", 1), (2, "i2", 4095)],
+)
+def test_depth_and_channels_survive_from_prepare_to_upscale(train, haat, channels, dtype, peak):
+    generator, originals = np.random.default_rng(0), []
+    Path("deep").mkdir()
+    for seed in range(2):
+        bands = np.dstack([photo(24, 32, seed), photo(24, 32, 9)])[..., :channels]
+        originals.append(((bands + generator.random(bands.shape)) / 256 * peak).astype(dtype))
+        how = {"planarconfig": "contig"} if channels > 1 else {}
+        tifffile.imwrite(
+            f"deep/{seed}.tif", originals[-1].squeeze(), photometric="minisblack", **how
+        )
+    haat("prepare", "train", "deep", "--out", "store", "--scale", 2)
+    haat("prepare", "test", "deep", "--out", "pairs", "--scale", 2)
+    assert json.loads(Path("store/HR.lmdb/.sources.json").read_text())["format"] == 2
+
+    roots = {"dataroot_gt": "store/HR.lmdb", "dataroot_lq": "store/LR_x2.lmdb"}
+    stored = ImagePairs(filled(Data, dataset("a") | roots, key="val"), 2, channels)[1]
+    for side, wanted in ("gt", originals[1]), ("lq", shrink(originals[1], 2)):
+        assert np.abs(stored[side].permute(1, 2, 0).numpy() * peak - wanted).max() < 1e-3
+
+    settings = [f"datasets:train:{key}={root}" for key, root in roots.items()]
+    settings += ["datasets:val:dataroot_gt=pairs/HR_x2", "datasets:val:dataroot_lq=pairs/LR_x2"]
+    train(*settings, f"network_g:in_chans={channels + 5}", fails="in_chans")
+    border = 2 if channels in (1, 3) else 4
+    settings.append(f"val:metrics:psnr={METRIC | {'crop_border': border}}")
+    train(*settings, f"network_g:in_chans={channels}", "network_g:bicubic_skip=true")
+    weights = "experiments/run/models/net_g_latest.pth"
+    flags = "--json", "--per-image", "--save", "out"
+    (result,) = json.loads(haat("evaluate", weights, "deep", *flags))
+    score = result["psnr_y"] or result["psnr_rgb"]
+    assert result["peak"] == peak and score == pytest.approx(figures(log(), "psnr")[-1], abs=2e-4)
+
+    haat("upscale", "pairs/LR_x2", "--model", weights, "--peak", peak, "--format", "tiff")
+    output = np.atleast_3d(tifffile.imread("upscaled/1.tiff"))
+    error = (output.astype(float) - originals[1])[4:-4, 4:-4]
+    if channels != 1:
+        by_hand = 10 * np.log10(peak**2 / np.mean(error**2))
+        assert result["images"][1]["psnr_rgb"] == pytest.approx(by_hand, abs=1e-3)
+    assert output.dtype == dtype and len(np.unique(output)) > 256
 
 
 def test_strays_small_images_templates_and_rotation(train):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from haat_arch import load
-from tests.training.runs import state
+from tests.training.runs import log, state
 
 RUN = Path(__file__).with_name("format1")
 
@@ -22,3 +22,12 @@ def test_a_format_1_state_resumes(train):
     weights = load("experiments/run/models/net_g_6.pth").parameters()
     memory = state()["optimizers"][0]["state"].values()
     assert [(6, p.shape) for p in weights] == [(m["step"], m["exp_avg"].shape) for m in memory]
+
+
+@pytest.mark.parametrize("suffix", ["", ".lmdb"])
+def test_format_1_data_trains(train, suffix):
+    data = RUN.parent.parent / "data/format1/train"
+    roots = {"train:dataroot_gt": f"HR{suffix}", "train:dataroot_lq": f"LR_x2{suffix}"}
+    settings = [f"datasets:{key}={data / name}" for key, name in roots.items()]
+    train(*settings, "train:total_iter=1")
+    assert "train: 1 pairs" in log()

@@ -100,16 +100,16 @@ def test_two_nodes_hold_equal_weights(train):
     Path("spy.py").write_text("""
 import os, sys, torch
 from haat_arch.cli import main
-from haat_arch.training.model import FastSRModel
-learn = FastSRModel.learn
-def spy(model, *arguments):
-    stop = learn(model, *arguments)
-    torch.save([model.lq, model.net_g.state_dict()], os.environ["RANK"] + ".pt")
-    return stop
-FastSRModel.learn = spy
+from haat_arch.training.steps import OurStep
+take = OurStep.__call__
+def spy(step, *arguments):
+    report = take(step, *arguments)
+    torch.save([step.model.lq, step.model.net_g.state_dict()], os.environ["RANK"] + ".pt")
+    return report
+OurStep.__call__ = spy
 sys.exit(main())""")
     port, flags = free_port(), ("--launcher", "pytorch", "--force_yml", *PLAIN)
-    flags += "datasets:train:batch_size_per_gpu=1", "train:accumulate=2"
+    flags += "datasets:train:batch_size_per_gpu=1", "train:batch=4"
     nodes = [
         torchrun("--nnodes=2", f"--node-rank={n}", "spy.py", *TRAIN, *flags, port=port)
         for n in range(2)
@@ -155,3 +155,47 @@ def test_spawned_workers_can_import_basicsr(train):
 
 def test_the_tensorboard_command_starts():
     assert "2." in python(Path(sys.executable).with_name("tensorboard"), "--version")
+
+
+TWO_GPUS = (
+    "import sys, torch, haat_arch.cli as c; torch.cuda.device_count = lambda: 2; sys.exit(c.main())"
+)
+
+
+def test_several_gpus_get_a_process_each(train):
+    """Only the first process sees the two, so the ranks that it starts are real CPU ranks."""
+    output = python("-c", TWO_GPUS, *TRAIN, "--force_yml", "num_gpu=auto", "train:batch=4", *PLAIN)
+    assert "Starting 2 processes" in output and "Warning" not in output
+    assert_matches_one_process(train)
+
+
+def test_damage_on_another_rank_saves_and_ends_without_a_traceback(recipe):
+    for n in range(1, 6):
+        os.truncate(f"train/hr/{n}.png", 200)
+    settings = (
+        "num_gpu=auto",
+        "datasets:train:batch_size_per_gpu=1",
+        "logger:save_checkpoint_freq=99",
+    )
+    output = finish(start("-c", TWO_GPUS, *TRAIN, "--force_yml", ENDLESS, *settings), 1)
+    assert "training images are unusable" in output and "Traceback" not in output
+    assert f"saved at step {last_step()}" in output
+
+
+def test_hats_launch_line_and_a_launcher_that_is_killed(recipe):
+    launcher = "torch.distributed.launch", "--nproc_per_node=2", f"--master_port={free_port()}"
+    flags = "--launcher", "pytorch", "--force_yml", ENDLESS
+    job = start("-m", *launcher, "-m", "haat_arch", *TRAIN, *flags)
+    wait_for_step(job, 2)
+    job.kill()
+    output = finish(job, -signal.SIGKILL)  # the ranks hold the pipe
+    assert f"saved at step {last_step()}" in output
+
+
+def test_a_killed_loader_worker_saves_and_stops(recipe):
+    job = start("-m", "haat_arch", *TRAIN, "--force_yml", ENDLESS, WORKER)
+    wait_for_step(job, 2)
+    psutil.Process(job.pid).children()[-1].kill()
+    output = finish(job, 1)
+    assert "data loader failed" in output and "Traceback" not in output
+    assert f"saved at step {last_step()}" in output

@@ -9,7 +9,12 @@ import yaml
 
 from haat_arch import HAAT
 from haat_arch.data.prepare import prepare_test, prepare_train
+from haat_arch.errors import UserError
 from haat_arch.option_file import read_options
+from haat_arch.training.model import make_model
+from haat_arch.training.ranks import World
+from haat_arch.training.recipe import read_recipe
+from haat_arch.training.run import Batch, Run
 from tests.helpers import ROOT, photo, small_drct, write_rgb
 from tests.training.runs import figures, log
 
@@ -26,9 +31,9 @@ def options(name):
 def datasets(tmp_path_factory):
     root = tmp_path_factory.mktemp("datasets")
     write_rgb(root / "photos" / "a.png", photo())
-    for name in "DF2K", "small":
+    for name in "DF2K", "mixed":
         prepare_train([root / "photos"], root / name)
-    for name in "Set5", "Set14", "held":
+    for name in "Set5", "Set14", "Urban100", "held":
         prepare_test(root / "photos", root / name)
     return root
 
@@ -46,10 +51,16 @@ def test_every_recipe_runs(haat, datasets, name):
     overrides = [f"network_g:{key}={value}" for key, value in REDUCED.items()]
     if command == "train":
         overrides += ["train:total_iter=2", "logger:print_freq=1", "datasets:train:gt_size=24"]
+        overrides.append("train:batch=4")
+    if "Real" in name:
+        overrides += ["gt_size=32", "queue_size=2", "datasets:train:batch_size_per_gpu=1"]
+        overrides += ["train:batch=2", "train:perceptual_opt=~"]  # VGG19 is a download
     haat(command, "-opt", ROOT / "options" / f"{name}.yml", "--force_yml", *overrides)
     text = log(name, "experiments" if command == "train" else "results")
-    assert len(figures(text, "l_pix")) == 2 * (command == "train")
-    assert figures(text, "psnr_y") and "WARNING" not in text
+    assert len(figures(text, "l_(?:g_)?pix")) == 2 * (command == "train")
+    if command == "test":
+        assert "Validation Urban100" in text and "Manga109: left out" in text
+    assert (figures(text, "psnr_y") or "Real" in name) and "WARNING" not in text
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -70,7 +81,25 @@ def differences(one, other):
 
 BY_SCALE = {"scale", "upscale", "dataroot_gt", "dataroot_lq", "crop_border"}
 FINE_TUNED = {"pretrain_network_g", "total_iter", "milestones", "lr"}
-TINY_FINE_TUNED = {"gt_size", "pretrain_network_g", "total_iter", "periods", "lr"}
+TINY_FINE_TUNED = {
+    "gt_size",
+    "pretrain_network_g",
+    "total_iter",
+    "periods",
+    "restart_weights",
+    "lr",
+}
+ADVERSARIAL = {
+    "model_type",
+    "pretrain_network_g",
+    "total_iter",
+    "milestones",
+    "loss_weight",
+    "type",
+}
+ADVERSARIAL |= {"gt_usm", "l1_gt_usm", "percep_gt_usm", "gan_gt_usm", "gan_type", "vgg_type"}
+ADVERSARIAL |= {"num_in_ch", "num_feat", "lr", "weight_decay", "betas"}
+ADVERSARIAL |= {"conv1_2", "conv2_2", "conv3_4", "conv4_4", "conv5_4"}
 RELATIVES = {
     "train_HAAT_SRx2": ("train_HAAT_SRx4", BY_SCALE | {"gt_size"}),
     "train_HAAT_SRx3": ("train_HAAT_SRx4", BY_SCALE | {"gt_size"}),
@@ -81,9 +110,10 @@ RELATIVES = {
     "train_HAAT_SRx4_from_DRCT": ("train_HAAT_SRx4", FINE_TUNED),
     "train_HAAT-L_SRx4": ("train_HAAT_SRx4", {"num_groups"}),
     "train_HAAT_SRx4_muon": ("train_HAAT_SRx4", {"type", "lr", "weight_decay", "betas"}),
+    "train_Real_HAAT_GAN_SRx4": ("train_Real_HAAT_SRx4", ADVERSARIAL),
     "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
     "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
-    "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"accumulate", "batch_size_per_gpu"}),
+    "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"batch_size_per_gpu"}),
 }
 
 
@@ -102,3 +132,21 @@ def test_training_and_testing_agree(scale):
     assert [m["crop_border"] for m in test["val"]["metrics"].values()] == [scale] * 2 + [
         2 * scale
     ] * 2
+
+
+def test_the_papers_schedule(haat, datasets):
+    os.symlink(datasets, "datasets")
+    reduced = [f"network_g:{key}={value}" for key, value in REDUCED.items()]
+    recipe = read_recipe(ROOT / "options/train_HAAT_SRx4.yml", reduced, training=True)
+    run = Run(recipe, True, Path(), World(torch.device("cpu")))
+    model, changes = make_model(run), {}
+    model.optimizer_g.step()
+    for step in range(1, recipe.train.total_iter + 1):
+        model.update_learning_rate(step, recipe.train.warmup_iter)
+        changes.setdefault(model.get_current_learning_rate()[0], step)
+    assert changes == {2e-4: 1, 1e-4: 250_001, 5e-5: 400_001, 2.5e-5: 450_001, 1.25e-5: 475_001}
+    assert (step, model.optimizer_g.defaults["betas"]) == (500_000, (0.9, 0.99))
+    plans = [tuple(Batch.plan(recipe, gpus)) for gpus in (1, 2, 8, 16)]
+    assert plans == [(4, 1, 8), (4, 2, 4), (4, 8, 1), (2, 16, 1)]
+    with pytest.raises(UserError, match=r"Use 1 or 2 of them .* batch of 30 or 33"):
+        Batch.plan(recipe, 3)

@@ -10,7 +10,9 @@ from basicsr.losses.basic_loss import L1Loss
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from haat_arch import load
+from haat_arch.data.bicubic import shrink
 from haat_arch.training import loop
+from tests.helpers import finish, photo, start, write_rgb
 from tests.training.runs import assert_same, figures, log, saved, state, write_test_recipe
 
 MUON = "train:optim_g={type: Muon, lr: 1e-3}"
@@ -167,45 +169,6 @@ def test_clipping_and_the_ema(train):
     torch.testing.assert_close(two["params_ema"], wanted, atol=2e-7, rtol=1e-6)
 
 
-def test_bf16_and_compiled_steps_follow_the_plain_ones(train, monkeypatch):
-    compiled, compile_ = [], torch.compile
-
-    def quickly(net, **settings):
-        compiled.append(net)
-        return compile_(net, backend="eager", fullgraph=True, **settings)
-
-    monkeypatch.setattr(torch, "compile", quickly)
-    train("name=plain", "network_g:num_groups=1", "train:bf16=auto", "train:compile=auto")
-    train("network_g:num_groups=1", "train:bf16=true", "train:compile=true")
-    plain, fast = figures(log("plain"), "l_pix"), figures(log(), "l_pix")
-    assert fast != plain and fast == pytest.approx(plain, rel=0.02)
-    assert len(compiled) == 1 and saved()["params"].keys() == saved("plain")["params"].keys()
-
-
-def test_one_host_sync_a_step(train, monkeypatch):
-    from haat_arch.training.model import FastSRModel
-
-    reads, learn = [], FastSRModel.learn
-
-    def counted(*arguments):
-        with monkeypatch.context() as patch:
-            for name in "item", "tolist", "__bool__", "__float__", "cpu":
-                real = getattr(torch.Tensor, name)
-                patch.setattr(torch.Tensor, name, lambda x, f=real: reads.append(f) or f(x))
-            return learn(*arguments)
-
-    monkeypatch.setattr(FastSRModel, "learn", counted)
-    train("train:accumulate=2", "train:grad_clip=1")
-    assert len(reads) == 6
-
-
-@pytest.mark.parametrize("name", ["AdamW", "RAdam", "lion", "AdaBelief"])
-def test_optimisers_by_name(train, name):
-    train(f"train:optim_g:type={name}")
-    losses = figures(log(), "psnr")
-    assert losses[-1] > losses[0]
-
-
 def test_one_channel(train):
     train("network_g:in_chans=1")
     assert load("experiments/run/models/net_g_latest.pth").in_chans == 1
@@ -228,3 +191,77 @@ def test_testing_scores_the_ema_weights(train, haat):
     assert ema == figures(log(), "psnr")[-1] != raw
     assert len(os.listdir("results/run/visualization/val")) == 3
     haat("test", "-opt", recipe, "--force_yml", "network_g:bicubic_skip=true", fails="bicubic_skip")
+
+
+def test_a_diverged_run_keeps_its_last_good_state(train):
+    settings = "logger:save_checkpoint_freq=1", "logger:keep_checkpoints=2"
+    train(*settings, "train:total_iter=3")
+    good = saved(step=3)
+    train(*settings, "train:optim_g:lr=1e8", "train:total_iter=30", resume=True, fails="3.state")
+    assert_same(saved(step=3), good)
+
+
+def test_the_best_is_the_best_on_the_present_images(train):
+    train("train:total_iter=3")
+    noise = photo(24, 28) ^ photo(24, 28, 5)
+    write_rgb(Path("val/hr/0.png"), noise)
+    write_rgb(Path("val/lr/0.png"), shrink(noise, 2))
+    train("train:optim_g:lr=0", resume=True)
+    now = figures(log(), "psnr")
+    assert saved(step="best")["best"]["value"] == pytest.approx(max(now[1:]), abs=1e-4) != now[0]
+    assert Path("experiments/run/models/net_g_best_at3.pth").exists()
+
+
+def test_a_lower_niqe_is_better(train, monkeypatch):
+    scores = {3: 5.0, 6: 9.0}
+    monkeypatch.setattr(loop, "validate", lambda model, data, step, *_: {"niqe": scores[step]})
+    train("val:metrics={niqe: {type: calculate_niqe, crop_border: 2}}")
+    assert saved(step="best")["best"]["iter"] == 3
+
+
+def test_auto_resume_passes_over_a_zeroed_page(train):
+    train()
+    file = Path("experiments/run/models/net_g_6.pth")
+    data = file.read_bytes()
+    at = data.index(saved(step=6)["params"]["upsampler.2.weight"].numpy().tobytes())
+    file.write_bytes(data[:at] + bytes(4096) + data[at + 4096 :])
+    train(resume=True)
+    assert "Resuming at step 3" in log() and "checksum" in log()
+
+
+def test_a_named_state_is_not_passed_over_in_silence(train):
+    train("name=first")
+    named = "path:resume_state=experiments/first/training_states/3.state"
+    train("name=first", named, resume=True, fails=["3.state", "6.state"])
+    train(named, "train:total_iter=4", resume=True)
+    train(named, resume=True)
+    assert "newer than path:resume_state" in log()
+    assert_same(saved(), saved("first"))
+
+
+def test_defaults_may_be_written_out_and_the_saved_recipe_runs_again(train, haat):
+    train("train:total_iter=3", "manual_seed=~")
+    (written,) = Path("experiments/run").glob("*.yml")
+    haat("train", "-opt", written, "--force_yml", "name=again")
+    assert_same(saved("again"), saved())
+    train("train:optim_g:amsgrad=true", resume=True, fails="amsgrad")
+    defaults = "network_g:in_chans=3", "network_g:branches=[grid, window, shifted, channel]"
+    train(*defaults, resume=True)
+    assert "WARNING" not in log("again") + log()
+
+
+def test_a_disk_that_fills_ends_in_one_clear_error(recipe):
+    script = """
+import resource, signal, sys
+from haat_arch.cli import main
+from haat_arch.training.loop import Trainer
+take = Trainer.take_step
+def fill(trainer, *arguments):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1, -1))
+    take(trainer, *arguments)
+Trainer.take_step = fill
+sys.exit(main())"""
+    flags = "--force_yml", "logger:use_tb_logger=true", "val:val_freq=1"
+    output = finish(start("-c", script, "train", "-opt", recipe, *flags), 1)
+    assert "cannot write" in output and "Traceback" not in output

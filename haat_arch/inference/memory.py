@@ -1,0 +1,80 @@
+"""How much memory a network needs for a picture, and so how large a tile can be."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from .. import haat_arch as arch
+from . import tiles
+
+WORKSPACE = 2**29  # bytes for one chunk's temporaries, whatever the size of the image
+PROBE_SIDE = 64
+STOCK_PARTS = {arch.HAAT, arch.SDRCB, arch.HGAB, arch.ChannelAttention, nn.ModuleList}
+
+_measured: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+
+
+def fitting_tile(net: Any, shape: Sequence[int], free: int) -> int | None:
+    """The largest tile that fits in `free` bytes, or None if the whole image does."""
+    height, width = (tiles.round_up(length, net.window_size) for length in shape[:2])
+    if height * width <= (2 * PROBE_SIDE) ** 2:
+        return None
+    outputs = 8 * max(shape[2] - net.in_chans, 0) * net.upscale**2  # of the further bands
+    pixels = max(0.8 * free - WORKSPACE, 0) / (bytes_per_pixel(net) + outputs)
+    if height * width <= pixels:
+        return None
+    unit = tiles.alignment(net)
+    side = int(max(math.sqrt(pixels), pixels / min(height, width)))
+    return max((side - tiles.round_up(tiles.OVERLAP, unit)) // unit, 2) * unit
+
+
+def bytes_per_pixel(net: Any) -> int:
+    """A bound on the peak memory for each input pixel. Another network than ours is measured."""
+    if all(type(part) in STOCK_PARTS | arch.LOCAL_LAYERS for part in net.modules()):
+        blocks = 5.2 * net.embed_dim + 4 * net.growth + 32
+        output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
+        return int(4 * max(blocks, 7.2 * net.embed_dim + 16, output))
+    if net not in _measured:
+        side = tiles.round_up(PROBE_SIDE, net.window_size)
+        _measured[net] = peak_bytes(net, side, side) // side**2
+    return _measured[net]
+
+
+@torch.no_grad()
+def peak_bytes(net: Any, height: int, width: int) -> int:
+    """The most that the tensors of one forward pass hold at a time."""
+    image = next(net.parameters()).new_zeros(1, net.in_chans, height, width)
+    was_training = net.training
+    with _Ledger() as ledger:
+        net.eval()(image)
+    net.train(was_training)
+    return ledger.peak
+
+
+class _Ledger(TorchDispatchMode):
+    """Follows the memory that operators allocate, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: dict[int, int] = {}
+        self.peak = 0
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        given = {id(x.untyped_storage()) for x in tree_leaves(args) if torch.is_tensor(x)}
+        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
+            if id(storage) not in given and id(storage) not in self.alive:
+                self.alive[id(storage)] = storage.nbytes()
+                weakref.finalize(storage, self.alive.pop, id(storage))
+        self.peak = max(self.peak, sum(self.alive.values()))
+        return result
