@@ -17,8 +17,10 @@ DEADLINE = 470  # seconds
 BENCHMARK = ["benchmarks.network", "--no-basicsr"]
 JOBS = [
     ["benchmarks.check"],
-    [*BENCHMARK, "--no-compile", "--sizes", "640x480", "1920x1080", "--batches", "4", "16"],
+    [*BENCHMARK, "--no-compile", "--sizes", "640x480", "--batches", "4"],
+    ["benchmarks.check", "--opt-in"],
     [*BENCHMARK, "--sizes", "--batches", "4"],
+    [*BENCHMARK, "--no-compile", "--sizes", "1920x1080", "--batches", "32"],
 ]
 
 

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from haat_arch import haat_arch, kernels
+from haat_arch import haat_arch, kernels, tuning
 
 from .common import PEERS, header, isolated, machine, network, peak_bytes, row, timed
 
@@ -29,6 +29,7 @@ class Variant(NamedTuple):
     bf16: bool = False  # a peer also gets its masks cached
     compiled: bool = False
     triton: bool = False
+    cuda_graphs: bool = False
 
     def __str__(self) -> str:
         extras = [key for key, on in zip(self._fields[1:], self[1:], strict=True) if on]
@@ -41,6 +42,8 @@ def variants(device: str, compiled: bool) -> list[Variant]:
     tuned = [Variant("HAAT", True), Variant("HAAT", True, triton=True)]
     tuned += [Variant(name, True) for name in PEERS]
     again = [variant._replace(compiled=True) for variant in tuned] if compiled else []
+    if compiled:
+        again.insert(1, Variant("HAAT", True, compiled=True, cuda_graphs=True))
     return [*tuned, *again, Variant("DRCT")]
 
 
@@ -55,10 +58,15 @@ def measure(variant: Variant, device: str, shape: tuple[int, int, int], training
         x = F.pad(x, (0, -width % 16, 0, -height % 16), "reflect")
     torch.backends.cudnn.benchmark = True
     cast = torch.autocast(device, torch.bfloat16, enabled=variant.bf16)
-    if variant.compiled:
-        cast(torch.no_grad()(net))(x)  # fills the peers' cache of masks
+    if variant.name in PEERS and variant.compiled:
+        cast(torch.no_grad()(net))(x)  # fills the cache of masks
         torch.cuda.reset_peak_memory_stats()
-    forward = cast(torch.compile(net, dynamic=False) if variant.compiled else net)
+        net.compile(dynamic=False)
+    elif variant.compiled:
+        tuning.compile_blocks(net, variant.cuda_graphs)
+    if variant.name == "HAAT" and variant.bf16 and training:  # as the trainer does it
+        tuning.use_bf16(net, x.device, cast_together=not variant.compiled)
+    forward = cast(net)
     optimizer = torch.optim.Adam(net.parameters(), 1e-5, fused=variant.bf16) if training else None
 
     def call() -> None:

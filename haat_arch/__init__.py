@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .inference.arrays import upscale
 
 __all__ = ["HAAT", "load", "upscale"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {"HAAT": ".haat_arch", "load": ".checkpoint.loading", "upscale": ".inference.arrays"}
 

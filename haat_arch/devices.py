@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import platform
 import sys
 from collections.abc import Iterator
@@ -27,7 +28,11 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 
 def has_fast_bf16(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    ceiling = os.environ.get("ONEDNN_MAX_CPU_ISA", "ALL").upper()
+    allowed = any(word in ceiling for word in ("ALL", "DEFAULT", "BF16", "FP16", "AMX", "AVX10"))
+    return device.type == "cpu" and allowed and torch.cpu._is_avx512_bf16_supported()
 
 
 def free_memory(device: torch.device) -> int:

@@ -15,6 +15,7 @@ A block maps [B, H, W, C] to [B, H, W, C]. The layers that attend work on window
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import itertools
 import math
@@ -232,7 +233,7 @@ class SDRCB(nn.Module):
             z_j = map_windows(layer, shifted if j % 2 else plain, *maps)  # (1)
             maps.append(F.leaky_relu(z_j, 0.2))
         z_5 = map_windows(self.layers[-1], plain, *maps)  # (1), with no activation, as in DRCT
-        return 0.2 * z_5 + z  # (2)
+        return z.add(z_5, alpha=0.2)  # (2)
 
 
 class HGAB(nn.Module):
@@ -357,7 +358,7 @@ class GridAttention(nn.Module):
         _, f_g = f.chunk(2, -1)
         q, k, v = split_heads(self.qkv(f_g), 3, self.heads)
         (g,) = split_heads(self.g(f), 1, self.heads)
-        offsets = all_offsets(windows.rows, windows.columns, f.device).to(f.dtype)
+        offsets = once(all_offsets, windows.rows, windows.columns, f.device).to(f.dtype)
         offsets = offsets.sign() * offsets.abs().log1p()
         v = self.attend(g, k, v, position_bias(self.bias1(offsets), windows), windows)
         x = self.attend(q, g, v, position_bias(self.bias2(offsets), windows), windows)
@@ -512,23 +513,16 @@ class Windows(NamedTuple):
         x = rearrange(x, "(b y x p q) (i j) c -> b (y i p) (x j q) c", **axes)
         if self.shift:
             x = x.roll((self.shift, self.shift), (1, 2))
-        return x.narrow(1, 0, self.height).narrow(2, 0, self.width)
-
-    def numbered(self, pieces: Tensor, penalty: float) -> Windows:
-        """These windows, parted by a map [H, W] of piece numbers. Padding is piece 0."""
-        pieces = self.cut(pieces[None, :, :, None].expand(self.batch, -1, -1, -1))
-        return self._replace(pieces=pieces[:, :, 0], penalty=penalty)
+        return x.narrow(1, 0, self.height).narrow(2, 0, self.width) if self.is_padded() else x
 
 
 def square_windows(x: Tensor, size: int, shifted: bool = False) -> Windows:
     """Swin's windows. Shifted ones wrap around the map, and what wrapped is a piece of its own."""
     batch, height, width, _ = x.shape
     windows = Windows(batch, height, width, size, size, shift=size // 2 if shifted else 0)
-    if not (shifted or windows.is_padded()):
-        return windows
-    top = torch.arange(height, device=x.device) < windows.shift
-    left = torch.arange(width, device=x.device) < windows.shift
-    return windows.numbered(1 + 2 * top.int()[:, None] + left.int(), penalty=-100.0)
+    if shifted or windows.is_padded():
+        return windows._replace(pieces=once(number_pieces, windows, x.device), penalty=-100.0)
+    return windows
 
 
 def grid_windows(x: Tensor, interval: int, region: int) -> Windows:
@@ -537,9 +531,17 @@ def grid_windows(x: Tensor, interval: int, region: int) -> Windows:
     rows = at_most(ceil_div(height, interval), region // interval)
     columns = at_most(ceil_div(width, interval), region // interval)
     windows = Windows(batch, height, width, rows, columns, interval)
-    if not windows.is_padded():
-        return windows
-    return windows.numbered(x.new_ones(height, width, dtype=torch.int), penalty=-1e4)
+    if windows.is_padded():
+        return windows._replace(pieces=once(number_pieces, windows, x.device), penalty=-1e4)
+    return windows
+
+
+def number_pieces(windows: Windows, device: torch.device) -> Tensor:
+    """[G, N]: 0 for padding, and 1 to 4 by whether a pixel wraps around upwards and leftwards."""
+    top = torch.arange(windows.height, device=device) < windows.shift
+    left = torch.arange(windows.width, device=device) < windows.shift
+    numbers = 1 + 2 * top.int()[:, None] + left.int()
+    return windows.cut(numbers[None, :, :, None].expand(windows.batch, -1, -1, -1))[:, :, 0]
 
 
 def map_windows(layer: nn.Module, windows: Windows, *maps: Tensor) -> Tensor:
@@ -557,17 +559,20 @@ def all_offsets(rows: int, columns: int, device: torch.device) -> Tensor:
     return torch.stack(torch.meshgrid(down, right, indexing="ij"), -1).flatten(0, 1)
 
 
+def offset_numbers(rows: int, columns: int, device: torch.device) -> Tensor:
+    """[N N]: for each query and key, the row of `all_offsets` that leads from key to query."""
+    down, right = (torch.arange(n, device=device) for n in (rows, columns))
+    place = (down[:, None] * (2 * columns - 1) + right).flatten()
+    return ((place + place[-1])[:, None] - place).flatten()
+
+
 def position_bias(table: Tensor, windows: Windows) -> Tensor:
     """Spread one value for each offset and head [offsets, A] over the scores [A, N, N]."""
-    rows, columns = windows.rows, windows.columns
-    # Numbered as in `all_offsets`, the step from a key to a query is a difference of places.
-    down, right = (torch.arange(n, device=table.device) for n in (rows, columns))
-    place = (down[:, None] * (2 * columns - 1) + right).flatten()
-    steps = (place + place[-1])[:, None] - place
+    heads, pixels = table.shape[1], windows.rows * windows.columns
+    numbers = once(offset_numbers, windows.rows, windows.columns, table.device)
     # The gradient is a sum of many terms, too many for 16 bits.
-    table = table.T.to(torch.promote_types(table.dtype, torch.float32)).contiguous()
-    bias = table.gather(1, steps.flatten().expand(table.shape[0], -1))
-    return bias.view(table.shape[0], rows * columns, rows * columns)
+    values = table.flatten().to(torch.promote_types(table.dtype, torch.float32))
+    return values.view(-1, heads).T.gather(1, numbers.expand(heads, -1)).view(heads, pixels, pixels)
 
 
 def split_heads(x: Tensor, parts: int, heads: int) -> list[Tensor]:
@@ -700,6 +705,19 @@ LOCAL_LAYERS = {
 }
 
 
+def once(make: Callable[..., Tensor], *sizes: Any) -> Tensor:
+    """`make(*sizes)`, for a table that depends on no weight. On a GPU, it is kept for next time."""
+    if is_traced() or sizes[-1].type != "cuda":
+        return make(*sizes)
+    return kept_table(make, *sizes)
+
+
+@functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def kept_table(make: Callable[..., Tensor], *sizes: Any) -> Tensor:
+    return make(*sizes)
+
+
 def reach(layer: nn.Module) -> int | None:
     """How many rows a layer's convolutions look each way, or None if it has to run whole."""
     hooks = nn.modules.module
@@ -721,7 +739,7 @@ def reach(layer: nn.Module) -> int | None:
 
 
 def chunk_size(numbers_each: int, device: torch.device) -> int:
-    budget = 2**19 * torch.get_num_threads() if device.type == "cpu" else 2**24
+    budget = 2**19 * torch.get_num_threads() if device.type == "cpu" else 2**26
     return max(1, budget // numbers_each)
 
 
@@ -730,12 +748,16 @@ def windows_at_a_time(layer: nn.Module, windows: Windows, maps: Sequence[Tensor]
     if reach(layer) != 0 or maps[0].is_meta:
         return None
     pixels, channels = windows.rows * windows.columns, sum(x.shape[-1] for x in maps)
-    count = chunk_size(pixels * channels, maps[0].device)
+    count = chunk_size(pixels * max(channels, pixels), maps[0].device)  # features, or scores
     if windows.batch * windows.height * windows.width <= 2 * count * pixels:
         return None
-    probe = maps[0].new_zeros(2, pixels, channels)
+    probe = maps[0].new_zeros(2, 4, channels)  # two windows of 2x2 pixels
     probe[0] = math.nan  # it spreads to every output that depends on it
-    return None if layer(probe, windows._replace(pieces=None))[1].isnan().any() else count
+    try:
+        other = layer(probe, Windows(batch=1, height=2, width=4, rows=2, columns=2))[1]
+    except (RuntimeError, ValueError):  # the layer counts on its usual windows
+        return None
+    return None if other.isnan().any() else count
 
 
 def map_in_chunks(layer: nn.Module, windows: Windows, maps: Sequence[Tensor], count: int) -> Tensor:
@@ -823,24 +845,60 @@ class LinearAsConvolution(TorchFunctionMode):
 
 
 def fusing_pays(q: Tensor) -> bool:
-    """On a CPU, small windows train faster with their scores kept."""
-    return not (q.is_cpu and torch.is_grad_enabled() and q.shape[2] <= 64)
+    """A CPU's fused attention is slow in bf16, and in training on small windows."""
+    if not q.is_cpu:
+        return True
+    return q.shape[2] > 64 if torch.is_grad_enabled() else q.dtype != torch.bfloat16
 
 
 def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pieces: Tensor | None, penalty: float
 ) -> Tensor:
     """`attend`, in a form that PyTorch's fused kernels accept."""
-    width = int(q.shape[-1])
+    if q.is_cuda:
+        with without_cudnn_attention():
+            return attention_with_spare_lanes(q, k, v, bias, pieces, penalty)
     if q.is_cpu and torch.is_grad_enabled() and not is_traced():
         return LeanAttention.apply(q, k, v, bias, pieces, penalty)
     mask = with_mask(bias, pieces, penalty)
-    if not q.is_cuda:
-        return F.scaled_dot_product_attention(q, k, v, mask)
-    if width % 8:  # zeros change no result
-        q, k, v = (F.pad(x, (0, -width % 8)) for x in (q, k, v))
-    with without_cudnn_attention():
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=width**-0.5)[..., :width]
+    is_large = not is_traced() and q.shape[2] >= 128 and q.shape[3] >= 40
+    if is_large and q.is_cpu and q.dtype == torch.float32 and q.shape[0] * bias.numel() <= 2**24:
+        return attention_as_convolutions(q, k, v, mask)
+    return F.scaled_dot_product_attention(q, k, v, mask)
+
+
+def attention_as_convolutions(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Both products by oneDNN, as for linear layers. Each head of each window is a group."""
+
+    def product(x: Tensor, y: Tensor) -> Tensor:  # [N, G, A, K], [G, A, M, K] -> [N, G, A, M]
+        image = x.reshape(1, len(x), 1, -1).permute(0, 3, 1, 2)
+        filters = y.reshape(-1, y.shape[-1], 1, 1)
+        image = F.conv2d(image, filters, groups=y.shape[0] * y.shape[1], dilation=2)
+        return image.permute(0, 2, 3, 1).reshape(len(x), *y.shape[:3])
+
+    scores = product(q.permute(2, 0, 1, 3), k * q.shape[-1] ** -0.5)
+    scores += mask.permute(2, 0, 1, 3)
+    return product(scores.softmax(-1), v.mT).permute(1, 2, 0, 3)
+
+
+def attention_with_spare_lanes(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor, pieces: Tensor | None, penalty: float
+) -> Tensor:
+    """A GPU's kernels want heads of a multiple of 8, so they are widened with zeros.
+
+    Five of the new lanes stand in for the mask, which would take [G, A, N, N]. A query marks the
+    lane of its piece, and a key puts the penalty in all the others.
+    """
+    width, marks = int(q.shape[-1]), 0 if pieces is None else 5
+    scale, spare = width**-0.5, marks + -(width + marks) % 8
+    if spare:
+        lanes = q.new_zeros(3, q.shape[0], 1, q.shape[2], spare)
+        if pieces is not None:
+            own = pieces[:, None, :, None] == torch.arange(spare, device=q.device)
+            lanes[0], lanes[1] = own, ~own * (penalty / scale)
+        lanes = lanes.expand(-1, -1, q.shape[1], -1, -1)
+        q, k, v = (torch.cat(pair, -1) for pair in zip((q, k, v), lanes, strict=True))
+    return F.scaled_dot_product_attention(q, k, v, bias[None], scale=scale)[..., :width]
 
 
 def without_cudnn_attention() -> contextlib.AbstractContextManager:

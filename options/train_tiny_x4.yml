@@ -63,7 +63,7 @@ train:
     restart_weights: [1, 0.6]
     eta_min: !!float 2e-5
   pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
-  bf16: true  # on a CPU without bf16 instructions, false is much faster
+  bf16: auto
 
 val:
   val_freq: 1000

@@ -6,6 +6,7 @@ import shutil
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from haat_arch.inference.info import Cost

@@ -26,7 +26,7 @@ from tests.training.runs import (
 )
 
 SOURCE = (ROOT / "haat_arch/haat_arch.py").read_text()
-WEIGHTLESS = SOURCE.replace("0.2 * z_5 + z", "20 * z_5 + z")
+WEIGHTLESS = SOURCE.replace("z_5, alpha=0.2", "z_5, alpha=20")
 PRINTED = re.findall(
     r"```(\w+)\n(.*?)```",
     (ROOT / "docs/architecture.md")

@@ -63,9 +63,8 @@ def evaluate(args: Namespace) -> None:
             entrants.append(Entrant(label))
         else:
             label = f"{label} (self-ensemble)" if args.self_ensemble else label
-            entrants.append(
-                Entrant(label, Upscaler(net, args.tile, args.precision, args.self_ensemble))
-            )
+            upscaler = Upscaler(net, args.tile, args.precision, args.self_ensemble, whole=True)
+            entrants.append(Entrant(label, upscaler))
             nets[label] = net
     scale = args.scale or next((net.upscale for net in nets.values()), 4)
     outputs = {"save": args.save, "sheet": args.sheet, "overwrite": args.overwrite}

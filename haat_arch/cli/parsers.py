@@ -112,7 +112,12 @@ def _add_overwrite(add: Any) -> None:
 def _add_device(add: Any, precision: str) -> None:
     add("--device", help="cpu, cuda, cuda:1, ... (a GPU if there is one)")
     add("--precision", choices=["auto", "fp32", "bf16"], default=precision, help=f"({precision})")
-    add("--tile", type=_positive, metavar="N", help="distance between tiles (from the free memory)")
+    add(
+        "--tile",
+        type=_positive,
+        metavar="N",
+        help="distance between tiles (from the size and the memory)",
+    )
 
 
 def _add_basicsr(commands: Any) -> None:

@@ -43,7 +43,7 @@ def upscale(
         array: Integers or floats: grey or RGB, with or without alpha, or five or more bands.
         model: A network, a checkpoint or a bundled name. By default, the bundled one for `scale`.
         scale: The model's, or 4. Any other factor above 1 is reached by reducing a larger one.
-        tile: Distance between tiles. By default, tiles are used only when memory is short.
+        tile: Distance between tiles. By default, it follows from the picture's size and the memory.
         device: By default a network's own, and for a checkpoint a GPU if there is one.
         precision: "fp32", "bf16", or "auto": bf16 for 8-bit pictures where it is fast.
         peak: The value of white in data of more than 8 bits. By default it is taken from the data.
@@ -108,7 +108,10 @@ SILENT = Listener()
 
 
 class Upscaler:
-    """A network with HAAT's interface, on its device, and the way to run it."""
+    """A network with HAAT's interface, on its device, and the way to run it.
+
+    With `whole`, a picture is cut into tiles only if it does not fit in memory.
+    """
 
     def __init__(
         self,
@@ -116,6 +119,7 @@ class Upscaler:
         tile: int | None = None,
         precision: str = "auto",
         self_ensemble: bool = False,
+        whole: bool = False,
     ) -> None:
         if precision not in ("auto", "fp32", "bf16"):
             raise UserError(f"precision must be auto, fp32 or bf16, got {precision!r}")
@@ -124,6 +128,7 @@ class Upscaler:
         self.net, self.precision, self.views = net, precision, 8 if self_ensemble else 1
         weight = next(net.parameters())
         self.device, self.dtype, self.unit = weight.device, weight.dtype, tiles.alignment(net)
+        self.most = memory.CPU_TILE if self.device == CPU and not whole else math.inf
         self.tile = None if tile is None else tiles.round_up(tile, self.unit)
 
     def picture(
@@ -185,7 +190,8 @@ class Upscaler:
         if size > free_memory(CPU) / 2:
             raise UserError(f"the result, {shape[1]}x{shape[0]}, does not fit in memory")
         free = free_memory(self.device) - (size if self.device == CPU else 0)
-        tile = self.tile or memory.fitting_tile(self.net, pixels.shape, free) or max(height, width)
+        tile = self.tile or memory.fitting_tile(self.net, pixels.shape, free, self.most)
+        tile = tile or max(height, width)
         out = np.empty(shape, dtype)
         while True:
             try:

@@ -15,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 from .. import haat_arch as arch
 from . import tiles
 
+# Pixels of a tile on a CPU. With a fixed size, the picture does not depend on the machine's memory.
+CPU_TILE = 640_000
 WORKSPACE = 2**29  # bytes for one chunk's temporaries, whatever the size of the image
 PROBE_SIDE = 64
 STOCK_PARTS = {arch.HAAT, arch.SDRCB, arch.HGAB, arch.ChannelAttention, nn.ModuleList}
@@ -22,13 +24,13 @@ STOCK_PARTS = {arch.HAAT, arch.SDRCB, arch.HGAB, arch.ChannelAttention, nn.Modul
 _measured: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
-def fitting_tile(net: Any, shape: Sequence[int], free: int) -> int | None:
-    """The largest tile that fits in `free` bytes, or None if the whole image does."""
+def fitting_tile(net: Any, shape: Sequence[int], free: int, most: float = math.inf) -> int | None:
+    """The largest tile of at `most` pixels that fits in `free` bytes; None if the image does."""
     height, width = (tiles.round_up(length, net.window_size) for length in shape[:2])
     if height * width <= (2 * PROBE_SIDE) ** 2:
         return None
     outputs = 8 * max(shape[2] - net.in_chans, 0) * net.upscale**2  # of the further bands
-    pixels = max(0.8 * free - WORKSPACE, 0) / (bytes_per_pixel(net) + outputs)
+    pixels = min(max(0.8 * free - WORKSPACE, 0) / (bytes_per_pixel(net) + outputs), most)
     if height * width <= pixels:
         return None
     unit = tiles.alignment(net)

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+from PIL import Image, ImageCms, ImageOps
+
 from haat_arch.data.listing import distinct_names
 from haat_arch.data.picture import Levels, Picture
 from haat_arch.data.reading import read_header, read_picture
 from haat_arch.data.writing import write_picture
-from PIL import Image, ImageCms, ImageOps
-
 from haat_arch.errors import UserError
 from tests.helpers import photo
 

@@ -13,6 +13,7 @@ from spandrel import architectures
 from torch import nn
 
 from haat_arch import upscale
+from haat_arch.data.bicubic import shrink
 from haat_arch.inference.attribution import Patch, attribution, blurred, detail, diffusion_index
 from haat_arch.inference.info import Cost
 from haat_arch.inference.networks import Adapted, Model
@@ -61,11 +62,13 @@ def test_spandrels_networks_give_spandrels_output(haat, name):
     ("kind", "model", "settings"), [("SwinIR", "SwinIRModel", SWINIR), ("RRDBNet", "SRModel", RRDB)]
 )
 def test_basicsrs_networks_score_as_in_basicsr_test(haat, kind, model, settings):
-    from basicsr.archs import build_network
+    from basicsr.utils.registry import ARCH_REGISTRY
 
-    write_pairs(Path("val"), 3, side=28)
+    for n in range(3):  # no multiple of SwinIR's window, and one of what ESRGAN needs
+        write_rgb(Path(f"val/hr/{n}.png"), high := photo(24, 40, n))
+        write_rgb(Path(f"val/lr/{n}.png"), shrink(high, 2))
     network = {"type": kind, **settings}
-    torch.save({"params": build_network(network).state_dict()}, "net.pth")
+    torch.save({"params": ARCH_REGISTRY.get(kind)(**settings).state_dict()}, "net.pth")
     changes = {"network_g": network, "model_type": model, "datasets": {"test": dataset("val")}}
     haat("test", "-opt", write_test_recipe("net.pth", **changes))
     for flags in [], ["--opt", "test.yml"]:
@@ -161,7 +164,7 @@ def test_windows_bound_the_map_and_the_hgab_opens_it():
     local, wide = (
         attribution(small_net(hgab=on), image, Patch(0, 0, 4), 2) for on in (False, True)
     )
-    assert not local[24:].any() and wide.all()
+    assert np.abs(local[24:]).max() < 1e-30 < np.abs(wide).min()
 
 
 def test_the_diffusion_index_by_hand():

@@ -7,11 +7,11 @@ import pytest
 import tifffile
 import torch
 from PIL import Image, PngImagePlugin
+
+from haat_arch import HAAT, upscale
 from haat_arch.data.picture import Picture
 from haat_arch.data.reading import read_picture
 from haat_arch.data.writing import write_picture
-
-from haat_arch import HAAT, upscale
 from haat_arch.errors import UserError
 from haat_arch.inference import arrays, memory, tiles
 from tests.data.test_images import ICC
@@ -79,7 +79,30 @@ def test_tiles_are_aligned_and_cover_everything(seed):
 
 def test_tiles_equal_the_whole_where_the_network_is_local():
     net, image = small_net(hgab=False), photo(150, 201)
-    assert np.abs(upscale(image, net, tile=50).astype(int) - upscale(image, net)).max() <= 1
+    tiled, whole = (upscale(image, net, tile=tile, precision="fp32") for tile in (50, None))
+    assert np.abs(tiled.astype(int) - whole).max() <= 1
+
+
+def test_a_large_picture_gets_the_same_tiles_whatever_the_memory(monkeypatch):
+    monkeypatch.setattr(memory, "CPU_TILE", 150 * 150)
+    chosen = []
+    for free, whole in (2**31, False), (2**36, False), (2**31, True):
+        monkeypatch.setattr(arrays, "free_memory", lambda _, free=free: free)
+        notes = Notes()
+        arrays.Upscaler(small_net(), whole=whole).picture(Picture(photo(200, 200)), listener=notes)
+        chosen.append(notes.tiles)
+    assert chosen == [[80], [80], []]
+
+
+@pytest.mark.parametrize(("ceiling", "precision"), [("AVX2", "fp32"), ("ALL", "bf16")])
+def test_auto_takes_bf16_where_the_cpu_has_it(monkeypatch, ceiling, precision):
+    net, image = small_net(), photo(9, 9, 1)
+    wanted = upscale(image, net, precision=precision)  # first, as oneDNN reads the variable once
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", ceiling)
+    assert np.array_equal(upscale(image, net), wanted)
+    deep = image * np.uint16(257)
+    assert np.array_equal(upscale(deep, net), upscale(deep, net, precision="fp32"))
 
 
 class Notes(arrays.Listener):
@@ -106,11 +129,11 @@ def test_tiles_keep_within_the_free_memory(monkeypatch, edited):
         net.groups[0].sdrcb.layers[4].mlp.act = torch.nn.Mish()
     monkeypatch.setattr(memory, "WORKSPACE", 0)
     monkeypatch.setattr("haat_arch.haat_arch.chunk_size", lambda numbers, _: 2**13 // numbers + 1)
-    monkeypatch.setattr(arrays, "free_memory", lambda _: room * (1 + 7 * edited))
+    monkeypatch.setattr(arrays, "free_memory", lambda _: room * (1 + 2 * edited))
     arrays.Upscaler(net).picture(Picture(photo(200, 200)), listener=notes)
     side = notes.tiles[0] + tiles.OVERLAP
     assert notes.done == pytest.approx(1) and len(notes.tiles) == 1
-    assert memory.peak_bytes(net, side, side) < room * (1 + 7 * edited) * 1.5
+    assert memory.peak_bytes(net, side, side) < room * (1 + 2 * edited) * 1.5
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
@@ -246,7 +269,7 @@ def test_a_further_band_is_no_transparency(run, channels, kind):
 
 
 def test_deep_data_meets_the_network_at_its_own_levels():
-    unit = photo(9, 14) / np.float32(255)
+    unit = photo(9, 14, 1) / np.float32(255)
     unit[0, 0] = 0, 1, 1
     wanted = upscale(unit, "tiny-x2")
     assert wanted.dtype == np.float32 and len(np.unique(wanted)) > 1000
@@ -268,7 +291,8 @@ def test_the_callers_precision_setting_is_no_obstacle():
     script = """
 import torch, numpy, haat_arch
 torch.backends.fp32_precision = "tf32"
-print(haat_arch.upscale(numpy.zeros((2, 3), "u1")).shape, torch.backends.cuda.matmul.fp32_precision)"""
+big = haat_arch.upscale(numpy.zeros((2, 3), "u1"))
+print(big.shape, torch.backends.cuda.matmul.fp32_precision)"""
     assert python("-c", script).endswith("(8, 12) tf32\n")
 
 

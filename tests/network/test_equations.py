@@ -136,3 +136,30 @@ def test_a_training_step_compiles_whole():
     net, x = small_net(use_checkpoint=True).train(), torch.rand(2, 3, 8, 12, requires_grad=True)
     compiled = torch.compile(net, backend="aot_eager", fullgraph=True, dynamic=False)
     assert_close(gradients(compiled(x), net, x), gradients(net(x), net, x), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("width", [3, 8, 30])
+def test_the_gpus_form_of_attention(width):
+    x = torch.zeros(2, 7, 12, 1)
+    for windows in (
+        arch.square_windows(x[:, :4], 4),
+        arch.square_windows(x, 4, True),
+        arch.grid_windows(x, 2, 8),
+    ):
+        count, pixels, _ = windows.cut(x[:, : windows.height]).shape
+        qkv = torch.randn(3, count, 2, pixels, width, dtype=torch.float64, requires_grad=True)
+        bias = torch.randn(2, pixels, pixels, dtype=torch.float64, requires_grad=True)
+        plain = arch.attend(*qkv, bias, windows)
+        lanes = arch.attention_with_spare_lanes(*qkv, bias, windows.pieces, windows.penalty)
+        assert_close(
+            *([y, *torch.autograd.grad(y.square().sum(), [qkv, bias])] for y in (lanes, plain))
+        )
+
+
+def test_wide_heads_in_inference_give_the_equations_values():
+    settings = {"embed_dim": 44, "num_heads": 1, "window_size": 12, "hgab": False}
+    net, x = small_net(**settings), torch.rand(1, 3, 24, 20)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        got = net(x)
+    assert not any("attention" in event.name for event in profile.events())
+    assert_close(got, expected(net.double(), settings, x.double()).float(), atol=1e-4, rtol=0)

@@ -10,7 +10,7 @@ triton = pytest.importorskip("triton")
 
 def test_values_and_gradients_match_the_plain_path():
     interpret = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
-    output = python("-m", "benchmarks.check", cwd=ROOT, env=interpret)
+    output = python("-m", "benchmarks.check", "--opt-in", cwd=ROOT, env=interpret)
     assert output.count("ok ") >= 5 and "FAILED" not in output
 
 

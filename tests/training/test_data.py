@@ -66,7 +66,7 @@ def test_a_damaged_image_is_named_and_replaced_alike_on_every_run(train):
 
 def test_many_damaged_images_save_and_stop_the_run(train):
     for n in range(4):
-        os.truncate(f"train/hr/{n}.png", 200)
+        os.truncate(f"train/hr/{n}.png", 60)
     settings = "datasets:train:batch_size_per_gpu=1", "train:total_iter=30", "manual_seed=1"
     train(*settings, "logger:save_checkpoint_freq=99", fails=["4 training images", "hr/0.png"])
     assert f"Saved step {log().count('l_pix')}" in log()

@@ -1,6 +1,7 @@
 """The shipped option files: they run, and they stay in step with each other."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def datasets(tmp_path_factory):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_runs(haat, datasets, name):
-    os.symlink(datasets, "datasets")
+    shutil.copytree(datasets, "datasets")  # a process can open an LMDB only once
     opt, command = options(name), name.split("_")[0]
     if start := opt["path"]["pretrain_network_g"]:
         Path(start).parent.mkdir(parents=True)
@@ -54,7 +55,8 @@ def test_every_recipe_runs(haat, datasets, name):
         overrides.append("train:batch=4")
     if "Real" in name:
         overrides += ["gt_size=32", "queue_size=2", "datasets:train:batch_size_per_gpu=1"]
-        overrides += ["train:batch=2", "train:perceptual_opt=~"]  # VGG19 is a download
+        overrides += ["train:batch=2", "datasets:train:num_worker_per_gpu=1"]
+        overrides += ["train:perceptual_opt=~"]  # VGG19 is a download
     haat(command, "-opt", ROOT / "options" / f"{name}.yml", "--force_yml", *overrides)
     text = log(name, "experiments" if command == "train" else "results")
     assert len(figures(text, "l_(?:g_)?pix")) == 2 * (command == "train")

@@ -232,3 +232,17 @@ def test_hats_tiles(haat, recipe):
         figures(log(name, "results"), "psnr") for name in ("whole", "wide", "tight")
     )
     assert whole == wide != tight
+
+
+def test_weights_cast_together_give_autocasts_gradients():
+    x, results = torch.rand(2, 3, 9, 9), []
+    for together in False, True:
+        net = small_net().train()
+        net.unused = torch.nn.Linear(2, 2)
+        speed.use_bf16(net, torch.device("cpu"), cast_together=together)
+        with torch.profiler.profile() as profile:
+            net(x).square().mean().backward()
+        casts = sum(event.name == "ToCopyBackward0" for event in profile.events())
+        results.append(([weight.grad for weight in net.parameters()], casts))
+    assert_same(results[0][0], results[1][0])
+    assert results[1][1] <= results[0][1] - 80
