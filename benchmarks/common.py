@@ -36,8 +36,8 @@ def network(name: str, cache_masks: bool = False) -> torch.nn.Module:
         warnings.simplefilter("ignore")
         net = {"DRCT": DRCT, "HAT": HAT}[name](**shared)
     masks: dict[tuple, torch.Tensor] = {}
-    for module in net.modules() if cache_masks else ():
-        if build := getattr(module, "calculate_mask", None):
+    for module in net.modules():
+        if cache_masks and (build := getattr(module, "calculate_mask", None)):
 
             def cached(size: Sequence[int], build: Any = build) -> torch.Tensor:
                 if tuple(size) not in masks:
@@ -63,16 +63,16 @@ def now() -> float:
     return time.perf_counter()
 
 
-def timed(function: Callable[[], object], patience: float = 4.0) -> tuple[float, float]:
+def timed(
+    function: Callable[[], object], patience: float = 4.0, repeat: bool = False
+) -> tuple[float, float]:
     """The first call's time, and the median of later ones. A slow CPU job runs just once."""
-    times: list[float] = []
-    while len(times) < 1 + torch.cuda.is_initialized() or (
-        sum(times) < patience and len(times) < 50
-    ):
+    repeat, times = repeat or torch.cuda.is_initialized(), list[float]()
+    while len(times) < (2 if repeat else 1) or (sum(times) < patience and len(times) < 50):
         began = now()
         function()
         times.append(now() - began)
-        if torch.cuda.is_initialized() and len(times) == 1:
+        if repeat and len(times) == 1:
             patience = times[0] + 1
     return times[0], statistics.median(times[1:] or times)
 

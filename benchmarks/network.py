@@ -18,10 +18,11 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from haat_arch import haat_arch, kernels, tuning
+from haat_arch.devices import keep_freed_memory
 
 from .common import PEERS, header, isolated, machine, network, peak_bytes, row, timed
 
-SIZES = ["64x64", "128x128", "203x117", "256x256", "512x512", "640x480", "1920x1080"]
+SIZES = ["64x64", "192x128", "640x480"]
 
 
 class Variant(NamedTuple):
@@ -38,7 +39,10 @@ class Variant(NamedTuple):
 
 def variants(device: str, compiled: bool) -> list[Variant]:
     if device == "cpu":
-        return [Variant(name) for name in ("HAAT", *PEERS)]
+        tuned = [Variant("HAAT", True), Variant("HAAT"), Variant("DRCT", True)]
+        if compiled:
+            tuned.append(Variant("DRCT", True, compiled=True))
+        return [*tuned, *map(Variant, PEERS)]
     tuned = [Variant("HAAT", True), Variant("HAAT", True, triton=True)]
     tuned += [Variant(name, True) for name in PEERS]
     again = [variant._replace(compiled=True) for variant in tuned] if compiled else []
@@ -60,7 +64,8 @@ def measure(variant: Variant, device: str, shape: tuple[int, int, int], training
     cast = torch.autocast(device, torch.bfloat16, enabled=variant.bf16)
     if variant.name in PEERS and variant.compiled:
         cast(torch.no_grad()(net))(x)  # fills the cache of masks
-        torch.cuda.reset_peak_memory_stats()
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
         net.compile(dynamic=False)
     elif variant.compiled:
         tuning.compile_blocks(net, variant.cuda_graphs)
@@ -77,7 +82,9 @@ def measure(variant: Variant, device: str, shape: tuple[int, int, int], training
             (y.float() - 0.5).abs().mean().backward()
             optimizer.step()
 
-    first, seconds = timed(call)
+    if variant.bf16 or variant.name == "HAAT":
+        keep_freed_memory()  # as our commands do
+    first, seconds = timed(call, repeat=variant.compiled)
     return {"seconds": seconds, "first": first, "bytes": peak_bytes(device)}
 
 
@@ -101,11 +108,12 @@ def our_flops(height: int, width: int) -> int:
 def compare(job: str, results: dict[str, dict], best_seconds: float | None = None) -> None:
     """Print rows, with ratios to the first. `best_seconds` is what the matrix rate allows."""
     ours = next(iter(results.values()))
+    rated = "HAAT" if "HAAT" in results else "HAAT, bf16"  # in the precision of the matrix rate
     for label, got in results.items():
         if not (got and ours):
             row(job, label, "out of memory", *[""] * 5)
             continue
-        share = f"{best_seconds / got['seconds']:.0%}" if best_seconds and "HAAT" in label else ""
+        share = f"{best_seconds / got['seconds']:.0%}" if best_seconds and label == rated else ""
         figures = f"{got['seconds']:.3f}", f"{got['seconds'] / ours['seconds']:.2f}"
         memory = f"{got['bytes'] / 1e9:.2f}", f"{got['bytes'] / ours['bytes']:.1f}"
         compiling = f"{got['first'] - got['seconds']:.0f}" if "compiled" in label else ""
@@ -130,12 +138,12 @@ def run(args: Namespace) -> dict[str, dict[str, dict]]:
 
     for batch in args.batches:
         job = f"step, batch {batch}"
-        if device == "cuda":
-            everything[job] = {
-                str(variant): isolated(measure, variant, device, (batch, 64, 64), True)
-                for variant in variants(device, args.compile)
-            }
-            compare(job, everything[job], 3 * batch * our_flops(64, 64) / max(rates.values()))
+        everything[job] = {
+            str(variant): isolated(measure, variant, device, (batch, 64, 64), True)
+            for variant in variants(device, args.compile)
+            if device == "cuda" or (variant.bf16 and not variant.compiled)  # the rest follow below
+        }
+        compare(job, everything[job], 3 * batch * our_flops(64, 64) / max(rates.values()))
         if args.basicsr and importlib.util.find_spec("basicsr"):
             from .steps import measure_steps
 
@@ -147,43 +155,25 @@ def run(args: Namespace) -> dict[str, dict[str, dict]]:
     return everything
 
 
-def plot(results: dict[str, dict[str, dict]], path: Path) -> None:
-    import matplotlib.pyplot as plt
-
-    sizes = {
-        job: int(job.split("x")[0]) * int(job.split("x")[1]) for job in results if job[0].isdigit()
-    }
-    figure, (speed, memory) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-    for label in results[min(sizes, key=sizes.__getitem__)]:
-        points = sorted(
-            (n, results[job][label]) for job, n in sizes.items() if results[job].get(label)
-        )
-        pixels = [n for n, _ in points]
-        speed.semilogx(pixels, [got["seconds"] / n * 1e6 for n, got in points], "o-", label=label)
-        memory.semilogx(pixels, [got["bytes"] / 1e9 for _, got in points], "o-")
-    speed.set(xlabel="input pixels", ylabel="microseconds a pixel", ylim=(0, None))
-    memory.set(xlabel="input pixels", ylabel="peak memory, GB", ylim=(0, None))
-    speed.legend()
-    figure.savefig(path, dpi=100)
-
-
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     add, gpu = parser.add_argument, torch.cuda.is_available()
     add("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
     add("--sizes", nargs="*", default=SIZES, metavar="WxH")
-    add("--batches", nargs="*", type=int, default=[4, 16] if gpu else [1, 2])
-    add("--peer-pixels", type=int, default=640 * 480, help="larger inputs run HAAT only")
-    add("--no-compile", dest="compile", action="store_false", help="on CUDA, skip torch.compile")
+    add("--batches", nargs="*", type=int, default=[4, 16] if gpu else [1])
+    add(
+        "--peer-pixels",
+        type=int,
+        default=640 * 480 if gpu else 192 * 128,
+        help="larger inputs run HAAT only",
+    )
+    add("--no-compile", dest="compile", action="store_false", help="skip torch.compile")
     add("--no-basicsr", dest="basicsr", action="store_false", help="skip steps through BasicSR")
     add("--json", type=Path)
-    add("--plot", type=Path)
     args = parser.parse_args()
     results = run(args)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
-    if args.plot:
-        plot(results, args.plot)
 
 
 if __name__ == "__main__":

@@ -38,7 +38,9 @@ def measure_steps(name: str, device: str, batch: int, folder: Path) -> dict:
     opt["datasets"] = {"train": opt["datasets"]["train"]}
     opt["datasets"]["train"].update(batch_size_per_gpu=batch, dataset_enlarge_ratio=1000)
     opt["train"]["total_iter"], opt["num_gpu"] = steps, int(device == "cuda")
-    del opt["val"]
+    del opt["val"], opt["train"]["batch"]
+    if device == "cpu":
+        opt["train"]["bf16"] = False  # as stock BasicSR runs the peers
     if name != "HAAT":
         opt["network_g"] = {"type": "peer", "name": name}
 

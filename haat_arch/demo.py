@@ -9,6 +9,8 @@ import shutil
 from importlib.resources import files
 from pathlib import Path
 
+import torch
+
 from .cli.parsers import basicsr_parser
 from .data.prepare import prepare_test, prepare_train
 from .inference.arrays import Upscaler
@@ -41,6 +43,7 @@ def run_demo(folder: Path, steps: int | None = None) -> None:
         f"datasets:train:dataroot_{side}={os.fspath(data / 'train' / store)}.lmdb"
         for side, store in (("gt", "HR"), ("lq", f"LR_x{SCALE}"))
     ]
+    overrides.append(f"num_gpu={min(torch.cuda.device_count(), 1)}")
     if steps:
         overrides += [f"train:total_iter={steps}", f"train:scheduler:periods=[{steps}]"]
     recipe = str(Path(__file__).with_name("demo.yml"))

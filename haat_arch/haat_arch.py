@@ -414,7 +414,8 @@ def make_upsampler(kind: str, dim: int, out: int, upscale: int) -> nn.Sequential
     if kind == "pixelshuffledirect":
         return nn.Sequential(conv3x3(dim, out * upscale**2), nn.PixelShuffle(upscale))
     layers = [conv3x3(dim, 64), nn.LeakyReLU(0.01)]
-    for factor in [3] if upscale == 3 else [2] * int(math.log2(upscale)):
+    factors = [3] if upscale == 3 else [2] * int(math.log2(upscale))
+    for factor in factors:
         layers += [conv3x3(64, 64 * factor**2), nn.PixelShuffle(factor)]
     return nn.Sequential(*layers, conv3x3(64, out))
 
@@ -766,29 +767,34 @@ def map_in_chunks(layer: nn.Module, windows: Windows, maps: Sequence[Tensor], co
     # Cutting a map of pixel numbers tells where each slot reads and writes. Padding gets 0.
     numbers = torch.arange(1, shape.numel() + 1, device=maps[0].device).view(*shape, 1)
     slots = windows.cut(numbers)[:, :, 0]
-    # Most windows are of one piece, and need no mask.
-    pieces = windows.pieces
-    parted = slots.new_zeros(len(slots), dtype=torch.bool)
-    if pieces is not None:
-        parted = (pieces != pieces[:, :1]).any(1)
-
     out = None
-    for chosen, own_pieces in (~parted, None), (parted, pieces):
-        for which in chosen.nonzero()[:, 0].split(count):
-            if len(which) == 0:
-                continue
-            part = windows._replace(pieces=None if own_pieces is None else own_pieces[which])
-            targets = slots[which].flatten()
-            sources = (targets - 1).clamp_(min=0)
-            x = torch.cat([x.index_select(0, sources) for x in flat], -1)
-            if windows.is_padded():
-                x[targets == 0] = 0
-            y = layer(x.unflatten(0, (len(which), -1)), part)
-            if out is None:
-                out = y.new_empty(1 + shape.numel(), y.shape[-1])
-            out.index_copy_(0, targets, y.flatten(0, 1))
+    for which, pieces in chunks_of(windows, len(slots), count, slots.device):
+        targets = slots[which].flatten()
+        sources = (targets - 1).clamp_(min=0)
+        x = torch.cat([x.index_select(0, sources) for x in flat], -1)
+        if windows.is_padded():
+            x.masked_fill_(targets[:, None] == 0, 0)
+        y = layer(x.unflatten(0, (len(which), -1)), windows._replace(pieces=pieces))
+        if out is None:
+            out = y.new_empty(1 + shape.numel(), y.shape[-1])
+        out.index_copy_(0, targets, y.flatten(0, 1))
     assert out is not None
     return out[1:].view(*shape, -1)
+
+
+def chunks_of(
+    windows: Windows, total: int, count: int, device: torch.device
+) -> list[tuple[Tensor, Tensor | None]]:
+    """The numbers of each chunk's windows, and their pieces."""
+    numbers, pieces = torch.arange(total, device=device), windows.pieces
+    if pieces is None:
+        return [(which, None) for which in numbers.split(count)]
+    unmasked: list[tuple[Tensor, Tensor | None]] = []
+    if device.type == "cpu":  # where a mask costs time. Most windows are of one piece.
+        is_parted = (pieces != pieces[:, :1]).any(1)
+        unmasked = [(which, None) for which in numbers[~is_parted].split(count) if len(which)]
+        numbers = numbers[is_parted]
+    return unmasked + [(which, pieces[which]) for which in numbers.split(count) if len(which)]
 
 
 def in_strips(layer: nn.Module, x: Tensor, axis: int) -> Tensor:

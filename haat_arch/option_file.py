@@ -25,8 +25,10 @@ class Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        if not isinstance(node, yaml.MappingNode):
+            return super().construct_mapping(node, deep)  # which says what is wrong
         seen = set()
-        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        for key, value in node.value:
             if key.tag != f"{TAG}merge":
                 if not isinstance(key, yaml.ScalarNode) or key.value in seen:
                     problem = f"duplicate key '{key.value}'" if key.id == "scalar" else "bad key"
@@ -39,7 +41,8 @@ class Loader(yaml.SafeLoader):
         own = [(k, v) for k, v in node.value if k.tag != f"{TAG}merge"]
         merged: dict = {}
         for value in (v for k, v in node.value if k.tag == f"{TAG}merge"):
-            for base in reversed(value.value) if value.id == "sequence" else [value]:
+            bases = value.value if value.id == "sequence" else [value]
+            for base in reversed(bases):
                 merged.update(self.construct_object(base, deep=True))
         return merged | super().construct_mapping(yaml.MappingNode(node.tag, own), deep=True)
 

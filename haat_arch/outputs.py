@@ -62,11 +62,11 @@ def is_network_output(path: Path) -> bool:
     return written_by(path) in ("upscale", "evaluate", "lam")
 
 
-def claim(path: Path, command: str, overwrite: bool, ours: bool | None = None) -> None:
+def claim(path: Path, command: str, overwrite: bool, is_ours: bool | None = None) -> None:
     """Refuse an existing file, unless that command wrote it and may `overwrite` it."""
     if not os.path.lexists(path):
         return
-    if not (written_by(path) == command if ours is None else ours):
+    if not (written_by(path) == command if is_ours is None else is_ours):
         raise UserError(f"{path} exists and was not written by haat {command}; choose another name")
     if not overwrite:
         raise UserError(f"{path} exists; pass --overwrite to replace it")

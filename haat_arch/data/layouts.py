@@ -127,6 +127,8 @@ def _data_set(folder: Path, names: list[str], scales: Sequence[int], lr: Reducti
     originals = [name for name in names if not is_network_output(folder / name)]
     if originals and len(originals) < len(names):
         _note(f"{folder}: leaving out {len(names) - len(originals)} outputs of a network")
+    if not originals:
+        return DataSet(_set_name(folder), [], {})
     high, beside = split_mixed(originals) or _split_by_scale(folder, originals)
 
     sources: list[tuple[Path, int | None, list[str]]] = []  # folder, scale if named, file names
@@ -141,7 +143,7 @@ def _data_set(folder: Path, names: list[str], scales: Sequence[int], lr: Reducti
         sources = [(path, scale, _names_below(path)) for path, scale in _chosen(folder, scales)]
 
     reductions = {}
-    for path, scale, low in sources if high else []:
+    for path, scale, low in sources:
         try:
             scale = scale or _measured_scale(folder, high[0], path, low, scales)
             if scale in scales:
@@ -223,16 +225,17 @@ def _lr_folders(hr_folder: Path) -> list[tuple[Path, int | None, str]]:
         match = LR_FOLDER.fullmatch(name)
         if not match or (match["prefix"] or "").lower() != own["prefix"]:
             continue
-        kind, named_scale = match["kind"].lower(), int(match["scale"] or 0) or None
+        kind, named_scale = match["kind"].lower(), int(match["scale"]) if match["scale"] else None
         if not kind and f"hr_x{named_scale}" in kinds:
             belongs = own["kind"] == f"hr_x{named_scale}"
         elif kind == "bic" and any(each.startswith("gtmod") for each in kinds):
             belongs = own["kind"].startswith("gtmod")
         else:
-            belongs = not own["kind"].startswith("hr_x") and (
-                own["kind"] == "hr" or "hr" not in kinds
-            )
-        for path, scale in _by_scale(parent / name, named_scale) if belongs else []:
+            is_main = own["kind"] == "hr" or "hr" not in kinds
+            belongs = is_main and not own["kind"].startswith("hr_x")
+        if not belongs:
+            continue
+        for path, scale in _by_scale(parent / name, named_scale):
             if path.name.endswith("_sub") == bool(own["sub"]):
                 found.append((path, scale, kind))
     return found

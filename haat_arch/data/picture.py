@@ -61,7 +61,7 @@ class Levels(NamedTuple):
                 kinds.add(image.dtype.kind == "f")
         if len(kinds) > 1:
             raise UserError("some images hold floats and others deep integers; keep them apart")
-        if peak:
+        if peak and kinds:
             low = low if low < -peak / 8 else 0.0  # less than that is a filter's overshoot
             return cls(low, low + peak)
         if True in kinds:

@@ -101,8 +101,8 @@ def _naming(path: str | Path) -> Iterator[None]:
         raise UserError(f"{path}: is over the limit of {MAX_PIXELS:,} pixels") from error
     except Image.UnidentifiedImageError as error:
         raise UserError(f"{path}: unreadable image (not a whole {', '.join(FORMATS)})") from error
-    except MemoryError:
-        raise
+    except MemoryError as error:
+        raise UserError(f"{path}: does not fit in memory") from error
     except Exception as error:  # a damaged file can make a decoder raise nearly anything
         detail = getattr(error, "strerror", None) or first_line(error)
         raise UserError(f"{path}: unreadable image ({detail})") from error

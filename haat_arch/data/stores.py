@@ -108,9 +108,9 @@ def staged(
         old = []
         for entry in sorted(out.iterdir()):
             if re.fullmatch(family, entry.name):
-                ours = is_prepared(entry)
-                if ours or entry.name in names:
-                    claim(entry, "prepare", overwrite, ours)
+                is_ours = is_prepared(entry)
+                if is_ours or entry.name in names:
+                    claim(entry, "prepare", overwrite, is_ours)
                     old.append(entry)
         replaced = set(map(real, old))
         for folder in {source.parent for source in sources}:

@@ -164,7 +164,7 @@ def encode(picture: Picture, path: Path, stamp: Stamp | None = None) -> bytes:
     check_format(path, picture)
     try:
         return FORMATS[path.suffix.lower()].encode(picture, stamp)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (MemoryError, OSError, RuntimeError, ValueError) as error:
         raise UserError(f"cannot write {path}: {first_line(error)}") from error
 
 

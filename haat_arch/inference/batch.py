@@ -18,7 +18,7 @@ from ..data.listing import distinct_names, find_images, is_image_name, real
 from ..data.picture import Picture
 from ..data.reading import read_header, read_picture
 from ..data.writing import FORMATS, check_format, lossless_suffix, write_picture
-from ..errors import UserError, is_out_of_memory
+from ..errors import UserError, first_line
 from ..outputs import Inputs, Stamp, claim, is_network_output, read_stamp
 from ..parallel import map_ahead
 from .arrays import Listener, Upscaler
@@ -160,8 +160,7 @@ class Batch:
                     picture = self.upscaler.picture(work.picture, self.scale, self.peak, progress)
                     work = work._replace(picture=picture)
                 except (MemoryError, UserError) as error:
-                    reason = "out of memory" if is_out_of_memory(error) else ""
-                    work = UserError(f"{jobs[index].source}: {str(error) or reason}")
+                    work = UserError(f"{jobs[index].source}: {first_line(error)}")
             progress.advanced(1)
             yield work
 

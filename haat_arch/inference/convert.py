@@ -21,7 +21,7 @@ def convert(model: Model, out: Path, scale: int | None, add_hgab: bool, overwrit
     if kind not in (".pth", ".safetensors", ".onnx"):
         raise UserError(f"{out}: the name must end in .pth, .safetensors or .onnx")
     Inputs([locate(model.checkpoint)]).keep_out(out)
-    claim(out, "convert", overwrite, ours=None if kind == ".onnx" else _was_converted(out))
+    claim(out, "convert", overwrite, is_ours=None if kind == ".onnx" else _was_converted(out))
     changes: dict[str, Any] = {"upscale": scale} if scale else {}
     if add_hgab:
         changes["hgab"] = True

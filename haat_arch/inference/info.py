@@ -10,7 +10,6 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..checkpoint.blueprint import Blueprint
-from ..checkpoint.loading import build
 from ..checkpoint.settings import read_settings
 from ..checkpoint.weights import read_weights
 from .networks import Model, SpandrelNetwork, adapt
@@ -54,16 +53,12 @@ def _open(model: Model) -> tuple[Any, dict[str, Any]]:
     source = str(model.checkpoint)
     if Path(source).suffix.lower() in (".yml", ".yaml"):
         blueprint = Blueprint.from_recipe(source)
-        net = blueprint.build(source)
+        net = adapt(blueprint.build(source), blueprint)
     else:
-        weights = read_weights(source)
-        if model.is_for_spandrel(weights):
-            other = SpandrelNetwork(weights)
-            return other, {"type": other.name, "upscale": other.upscale, "in_chans": other.in_chans}
-        blueprint = model.blueprint(weights)
-        net = build(blueprint, weights)
+        net = model.open()
+        if isinstance(net, SpandrelNetwork):
+            return net, {"type": net.name, "upscale": net.upscale, "in_chans": net.in_chans}
+        blueprint = model.blueprint(read_weights(source))
     if blueprint.is_stock:
-        settings = read_settings(net.state_dict(), source)
-    else:
-        settings = blueprint.complete_arguments()
-    return adapt(net, blueprint), {"type": blueprint.name, **settings}
+        return net, {"type": blueprint.name, **read_settings(net.state_dict(), source)}
+    return net, {"type": blueprint.name, **blueprint.complete_arguments()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,8 +38,14 @@ class Model(NamedTuple):
             if overrides:
                 raise UserError(f"{weights.source}: only a HAAT has {', '.join(overrides)}")
             return SpandrelNetwork(weights).eval()
-        blueprint = self.blueprint(weights, **overrides)
-        return adapt(build(blueprint, weights), blueprint)
+        try:
+            blueprint = self.blueprint(weights, **overrides)
+            return adapt(build(blueprint, weights), blueprint)
+        except UserError:
+            if is_drct(weights.state) and not (overrides or self.opt or self.imported):
+                with contextlib.suppress(UserError):  # DRCT has variants that HAAT does not cover
+                    return SpandrelNetwork(weights).eval()
+            raise
 
 
 def adapt(net: nn.Module, blueprint: Blueprint | None = None) -> Any:

@@ -16,14 +16,17 @@ from torch.utils.data import Dataset
 from torchvision.transforms.functional import normalize
 
 from ..data.bicubic import shrink
+from ..data.damage import Damage
 from ..data.pairing import check_alignment
 from ..data.picture import Levels
+from ..data.stores import is_plain
 from ..errors import UserError
 from .pairs import Pair, find_pairs
 from .run import Run
 from .schema import OUR_DATASETS
 from .sections import Data
-from .sources import Folder, open_source
+from .sources import open_source
+from .stream import seed_cpu
 
 Item = TypeVar("Item")
 
@@ -77,6 +80,8 @@ class ImagePairs(Dataset):
             problem = f"every image is smaller than gt_size ({patch})" if found else "no images"
             raise UserError(f"{data.dataroot_gt}: {problem}")
 
+        shares = data.damage if isinstance(data.damage, dict) else {}
+        self.damage = None if data.damage is False else Damage(**shares)
         self.levels, self.fingerprint = Levels.of([]), 0
         self._inspect()
         origin = data.dataroot_lq if has_lr else "reductions made as they are needed"
@@ -95,22 +100,22 @@ class ImagePairs(Dataset):
             deep = [p for p in chosen if p.header.dtype != "uint8" or p.gt.endswith(".tiff")]
             chosen = [*spread(chosen, SPOT_CHECKS), *spread(odd, SPOT_CHECKS)]
             chosen += spread(deep, LEVEL_SAMPLES)
-        extremes, damage = [], None
+        extremes, failure = [], None
         for pair in dict.fromkeys(chosen):
             try:
                 high, low = self._read(pair)
             except UserError as error:
                 if not training:
                     raise
-                damage = error  # it is named and replaced when it is drawn
+                failure = error  # it is named and replaced when it is drawn
                 continue
             self._check(pair, high, low)
             extremes.append(np.array([high.min(), high.max()], high.dtype))
-            for pixels in () if training else (high, low):
-                self.fingerprint = zlib.crc32(np.ascontiguousarray(pixels).data, self.fingerprint)
-        if damage and not extremes:
-            raise damage
-        self.levels = Levels.of(extremes, self.data.peak if _any_deep(extremes) else None)
+            if not training:
+                self.fingerprint = zlib.crc32(high.tobytes() + low.tobytes(), self.fingerprint)
+        if failure and not extremes:
+            raise failure
+        self.levels = Levels.of(extremes, self.data.peak)
 
     def _check(self, pair: Pair, high: np.ndarray, low: np.ndarray) -> None:
         self._require_channels(pair, high, low)
@@ -126,18 +131,24 @@ class ImagePairs(Dataset):
                 )
 
     def _read(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
-        high = self._pixels(self.gt, pair.gt)
+        high = self.gt.read(pair.gt).samples(self.channels)
         if high.shape[:2] != pair.header[:2]:
             raise UserError(f"{self.gt.label(pair.gt)}: not of the size in its header")
         if self.lq is None or pair.lq is None:
-            return high, shrink(high, self.scale)
-        low = self._pixels(self.lq, pair.lq)
+            return high, self._reduced(high, pair)
+        low = self.lq.read(pair.lq).samples(self.channels)
         if low.shape[:2] != (high.shape[0] // self.scale, high.shape[1] // self.scale):
             raise UserError(f"{self.lq.label(pair.lq)}: not of the size in its header")
         return high, low
 
-    def _pixels(self, source: Folder, name: str) -> np.ndarray:
-        return source.read(name).samples(self.channels)
+    def _reduced(self, high: np.ndarray, pair: Pair) -> np.ndarray:
+        if self.damage is None:
+            return shrink(high, self.scale)
+        if not is_plain(high):
+            raise UserError(f"{self.gt.label(pair.gt)}: damage is only for 8-bit RGB")
+        if self.data.phase != "train":  # a set that is scored gets the same damage every time
+            seed_cpu(zlib.crc32(os.fsencode(pair.gt)))
+        return self.damage.reduce(high, self.scale)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -151,9 +162,9 @@ class ImagePairs(Dataset):
             high, low = self._augmented(*self._cropped(high, low))
         gt_path = self.gt.path(pair.gt)
         lq_path = self.lq.path(pair.lq) if self.lq and pair.lq else gt_path
-        sample = {"lq": self._tensor(low), "gt": self._tensor(high)}
+        sample: dict[str, Any] = {"lq": self._tensor(low), "gt": self._tensor(high)}
         if self.data.phase != "train":
-            sample["gt_dtype"] = high.dtype.name  # type: ignore[assignment]
+            sample["gt_dtype"] = high.dtype.name
         return {**sample, "lq_path": lq_path, "gt_path": gt_path}
 
     # These two draw their random numbers as BasicSR's paired_random_crop and augment do.
@@ -182,7 +193,3 @@ class ImagePairs(Dataset):
         if self.data.mean or self.data.std:
             return normalize(tensor, self.data.mean or [0], self.data.std or [1])
         return tensor
-
-
-def _any_deep(images: Sequence[np.ndarray]) -> bool:
-    return any(image.dtype != np.uint8 for image in images)

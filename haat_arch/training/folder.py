@@ -146,12 +146,10 @@ class RunFolder:
             record = self._record()
             if any(record.get(key) != own for key, own in measure.items()):
                 self._set_best_aside(record.get("iter", "other"))
-            elif (
-                value >= record["value"]
-                if direction_of(metric) == "lower"
-                else value <= record["value"]
-            ):
-                return
+            else:
+                gain = value - record["value"]
+                if (-gain if direction_of(metric) == "lower" else gain) <= 0:
+                    return
         contents = model.checkpoint(model.generators(), "g")
         write_file({**contents, "best": {**measure, "value": value, "iter": step}}, self.best)
 
@@ -162,7 +160,7 @@ class RunFolder:
             return {}
 
     def _set_best_aside(self, step: object) -> None:
-        stems = (f"net_g_best_at{step}" + "_" * n for n in itertools.count())
+        stems = (f"net_g_best_at{step}" + "_" * again for again in itertools.count())
         self.best.rename(next(p for p in map(self.best.with_stem, stems) if not p.exists()))
 
 

@@ -99,7 +99,6 @@ class Trainer:
         )
         self.samples = progress.samples or progress.iter * run.batch.whole
         self.saved_step = progress.iter
-        self.saves: deque[int] = deque([progress.iter])  # whose weights have yet to give a loss
         self.unread: deque[Taken] = deque()
         self.signals: list[int] = []
         self.damaged: set[str] = set()
@@ -108,6 +107,7 @@ class Trainer:
         set_random_seed(run.seed)
         datasets = make_datasets(run)
         self.train_set, self.val_sets = datasets.pop("train"), list(datasets.values())
+        set_random_seed(run.seed)  # the starting weights do not depend on the data
         self.model = make_model(run, resuming)
         if getattr(self.model, "queue_size", 0) % run.batch.at_a_time:
             raise UserError(
@@ -213,8 +213,8 @@ class Trainer:
             step, rates, seconds, report = self.unread.popleft()
             figures, finite = report.read(), report.is_finite()
             is_sane = finite and self.progress.is_sane(next(iter(figures.values()), 0.0))
-            if self.saves and self.saves[0] == step - 1 and self.saves.popleft() and is_sane:
-                self.progress.good_step = step - 1
+            if step - 1 == self.saved_step and self.saved_step > 0 and is_sane:
+                self.progress.good_step = self.saved_step  # its weights gave this loss
                 if self.folder:
                     self.folder.prune(self.progress)
             self.bad_steps = 0 if finite else self.bad_steps + 1
@@ -241,7 +241,6 @@ class Trainer:
             self.log.info(f"Saved step {self.step}")
         resume.save_pool(self.model, self.step)
         self.saved_step = self.step
-        self.saves.append(self.step)
 
     def validate_if_due(self) -> None:
         if self.step % self.recipe.val.val_freq == 0:

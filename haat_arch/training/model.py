@@ -92,10 +92,9 @@ class ManagedModel(BaseModel):
         return CudaMeans(self.device)
 
     def feed_data(self, data: dict[str, Any]) -> None:
+        ahead = self.device.type == "cuda"  # the host need not wait for the copy
         moved = {
-            key: value.to(self.device, non_blocking=value.is_pinned())
-            if torch.is_tensor(value)
-            else value
+            key: value.to(self.device, non_blocking=ahead) if torch.is_tensor(value) else value
             for key, value in data.items()
         }
         with self._any_device():

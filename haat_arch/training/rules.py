@@ -43,6 +43,8 @@ MAP = Rule("a section of 'key: value' lines", lambda v: isinstance(v, dict))
 NUMBER = Rule("a number", is_number)
 POSITIVE = Rule("a positive number", lambda v: is_number(v) and v > 0)
 FRACTION = Rule("in [0, 1)", lambda v: is_number(v) and 0 <= v < 1)
+SHARE = Rule("in [0, 1]", lambda v: is_number(v) and 0 <= v <= 1)
+FLAG_OR_MAP = Rule("true, false or a section", lambda v: isinstance(v, bool | dict))
 NUMBERS = Rule("a list of numbers", lambda v: isinstance(v, list) and all(map(is_number, v)))
 STEPS = Rule(
     "a list of whole numbers", lambda v: NUMBERS.holds(v) and all(n == int(n) >= 0 for n in v)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import re
@@ -14,11 +15,12 @@ from basicsr.models import lr_scheduler
 from basicsr.utils import registry
 
 from ..checkpoint.blueprint import find_network, parameters_of
+from ..data.damage import Damage
 from ..errors import UserError, closest, hint
 from ..option_file import Options
 from .family import explain_network
 from .optimizers import find_optimizer
-from .rules import ANY, FLAG, MAP, NATURAL, NUMBER, NUMBERS, STEPS, Rule, is_number, one_of
+from .rules import ANY, FLAG, MAP, NATURAL, NUMBER, NUMBERS, SHARE, STEPS, Rule, is_number, one_of
 from .sections import SECTIONS, Data, General, rules_of
 
 SCHEDULERS = {
@@ -149,6 +151,11 @@ class Checker:
         if kind not in OUR_DATASETS:  # video sets list several folders
             rules |= {key: ANY for key in rules if key.startswith("dataroot_")}
         self.section(dataset, f"{where}:", rules, needs, extra)
+        if dataset.get("damage") and kind != "HRImageDataset":
+            raise UserError(f"{where}:damage needs type: HRImageDataset")
+        if isinstance(dataset.get("damage"), dict):
+            shares = {field.name: SHARE for field in dataclasses.fields(Damage)}
+            self.section(dataset["damage"], f"{where}:damage:", shares, closed=True)
         backend = dataset.get("io_backend", {}).get("type", "disk")
         one_of("disk", "lmdb", "memcached").checked(backend, f"{where}:io_backend:type")
         if dataset.get("gt_size", 0) % scale:

@@ -126,6 +126,7 @@ class Data:
     std: list[float] | None = option(NUMBERS)
     peak: float | None = option(POSITIVE)
     check_alignment: bool = option(FLAG, True)
+    damage: bool | Mapping[str, float] = option(rules.FLAG_OR_MAP, False)
 
     @property
     def phase(self) -> str:

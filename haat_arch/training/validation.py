@@ -14,7 +14,7 @@ import torch
 from basicsr.metrics import calculate_metric
 from basicsr.models.sr_model import SRModel
 from basicsr.utils import get_root_logger
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, default_collate
 from tqdm import tqdm
 
@@ -131,33 +131,32 @@ def _run(
 @torch.no_grad()
 def _predict(model: ManagedModel) -> Tensor:
     """SRModel's `test`, with the padding and the tiles that HAT's and DRCT's models add."""
-    recipe, image = model.run.recipe, model.lq
+    recipe = model.run.recipe
     net = list(model.generators().values())[-1]  # the EMA network, if there is one
-    scale, size, margin = recipe.general.scale, recipe.tile.tile_size, recipe.tile.tile_pad
     was_training = net.training
-    whole = adapt(net.eval(), recipe.networks["g"]) if hasattr(net, "window_size") else net
-    if size is None:
-        output = whole(image)
+    padded = adapt(net.eval(), recipe.networks["g"]) if hasattr(net, "window_size") else net
+    if recipe.tile.tile_size is None:
+        output = padded(model.lq)
     else:
-        rows = []
-        for top in range(0, image.shape[2], size):
-            tiles = []
-            for left in range(0, image.shape[3], size):
-                above, before = min(margin, top), min(margin, left)
-                tile = whole(
-                    image[
-                        ..., top - above : top + size + margin, left - before : left + size + margin
-                    ]
-                )
-                tiles.append(
-                    tile[..., above * scale :, before * scale :][
-                        ..., : size * scale, : size * scale
-                    ]
-                )
-            rows.append(torch.cat(tiles, 3))
-        output = torch.cat(rows, 2)
+        output = _in_tiles(padded, model.lq, recipe.tile.tile_size, recipe.tile.tile_pad)
     net.train(was_training)
     return output
+
+
+def _in_tiles(net: nn.Module, image: Tensor, size: int, margin: int) -> Tensor:
+    """HAT's tiles, which unlike those of `haat upscale` are not blended."""
+    rows = []
+    for top in range(0, image.shape[2], size):
+        above, tiles = min(margin, top), []
+        strip = image[:, :, top - above : top + size + margin]
+        for left in range(0, image.shape[3], size):
+            before = min(margin, left)
+            tile = net(strip[:, :, :, left - before : left + size + margin])
+            scale = tile.shape[2] // strip.shape[2]
+            tile = tile[:, :, above * scale :, before * scale :]
+            tiles.append(tile[:, :, : size * scale, : size * scale])
+        rows.append(torch.cat(tiles, 3))
+    return torch.cat(rows, 2)
 
 
 def _score(

@@ -30,6 +30,7 @@ OTHERS = {
     "SwinIR": SWINIR,
     "HAT": SWINIR | {"squeeze_factor": 4},
     "DAT": {"embed_dim": 32, "depth": [2], "num_heads": [2], "upscale": 2, "split_size": [2, 4]},
+    "DRCT": SWINIR | {"gc": 4, "resi_connection": "identity"},
     "SPAN": {"num_in_ch": 3, "num_out_ch": 3, "feature_channels": 8, "upscale": 2},
     "Compact": {"num_feat": 8, "num_conv": 1, "upscale": 2},
 }

@@ -168,3 +168,17 @@ def test_one_lmdb_serves_training_and_validation(train, haat):
     settings = [f"datasets:{phase}:{root}" for phase in ("train", "val") for root in roots]
     train(*settings, "datasets:train:num_worker_per_gpu=1", "val:save_img=true")
     assert len(os.listdir("experiments/run/visualization")) == 3
+
+
+def test_damage_is_seeded_by_the_sample(train):
+    settings = [f"datasets:{phase}:type=HRImageDataset" for phase in ("train", "val")]
+    settings += ["datasets:train:damage={clean: 0, noise: 1}", "datasets:val:damage=true"]
+    train("name=clean", "train:total_iter=1")
+    train("name=whole", *settings)
+    train("train:total_iter=2", *settings)
+    train("datasets:train:num_worker_per_gpu=1", *settings, resume=True)
+    assert_same(saved(), saved("whole"))
+    assert figures(log(), "psnr")[-1] == figures(log("whole"), "psnr")[-1]
+    assert figures(log(), "l_pix")[0] != figures(log("clean"), "l_pix")[0]
+    train(*settings, "datasets:train:damage:jpg=1", fails="'jpeg'")
+    train("datasets:train:damage=true", fails="HRImageDataset")
