@@ -841,7 +841,7 @@ class LinearAsConvolution(TorchFunctionMode):
     ) -> Any:
         if function is not F.linear or kwargs or types or args[0].numel() < 2**15:
             return function(*args, **(kwargs or {}))
-        x, weight, bias = args if len(args) == 3 else (*args, None)
+        x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         if weight.ndim != 2 or weight.layout != torch.strided:
             return function(*args)
         image = x.reshape(1, -1, x.shape[-2], x.shape[-1]).contiguous().permute(0, 3, 1, 2)
@@ -852,9 +852,13 @@ class LinearAsConvolution(TorchFunctionMode):
 
 def fusing_pays(q: Tensor) -> bool:
     """A CPU's fused attention is slow in bf16, and in training on small windows."""
+    if torch.jit.is_tracing():  # fvcore counts only plain products
+        return False
     if not q.is_cpu:
         return True
-    return q.shape[2] > 64 if torch.is_grad_enabled() else q.dtype != torch.bfloat16
+    if torch.is_grad_enabled():
+        return q.shape[2] > 64
+    return q.dtype != torch.bfloat16 or q.shape[2] > 256
 
 
 def fused_attention(
