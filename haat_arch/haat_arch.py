@@ -591,8 +591,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: Windows) -> T
     bias = bias.to(q.dtype)
     if fusing_pays(q):
         return fused_attention(q, k, v, bias, windows.pieces, windows.penalty)
-    scores = (q * q.shape[-1] ** -0.5) @ k.mT + with_mask(bias, windows.pieces, windows.penalty)
-    return scores.softmax(-1) @ v
+    scores = (q * int(q.shape[-1]) ** -0.5) @ k.transpose(2, 3)
+    return (scores + with_mask(bias, windows.pieces, windows.penalty)).softmax(-1) @ v
 
 
 def with_mask(bias: Tensor, pieces: Tensor | None, penalty: float) -> Tensor:

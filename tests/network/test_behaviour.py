@@ -213,3 +213,13 @@ def test_a_branch_that_is_off_has_no_weights_and_no_cost(branch, layer):
     before, after = flops(whole), flops(less)
     saved = sum(before["Global"].values()) - sum(after["Global"].values())
     assert saved == sum(before[f"HAAT.groups.0.hgab.{layer}"].values()) > 0
+
+
+def test_the_local_start_looks_at_edges_and_at_neighbours():
+    net = HAAT(upscale=2, **SMALL, init="local")
+    flat = net.conv_first(torch.full((1, 3, 3, 3), 5.0))[0, :, 1, 1]
+    assert_close(flat, net.conv_first.bias)
+    attention, offsets = net.groups[0].sdrcb.layers[0].attn, arch.all_offsets(4, 4, MAP.device)
+    assert offsets[attention.position_table.argmax(0)].tolist() == [[0, 1], [1, 0]]
+    values = attention.qkv.weight.chunk(3)[2]
+    assert_close(attention.proj.weight @ values, -torch.eye(12))
