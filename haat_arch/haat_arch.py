@@ -856,9 +856,9 @@ def fusing_pays(q: Tensor) -> bool:
         return False
     if not q.is_cpu:
         return True
-    if torch.is_grad_enabled():
-        return q.shape[2] > 64
-    return q.dtype != torch.bfloat16 or q.shape[2] > 256
+    if q.dtype == torch.bfloat16:
+        return q.shape[2] > 256  # where the scores would take too much memory
+    return q.shape[2] > 64 or not torch.is_grad_enabled()
 
 
 def fused_attention(

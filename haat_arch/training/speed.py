@@ -12,7 +12,7 @@ from ..devices import free_memory, has_fast_bf16
 from ..tuning import compile_blocks, use_bf16
 from .model import ManagedModel
 
-KEPT_BYTES = 450  # for the backward pass on a CPU, for each number in the groups' maps
+KEPT_BYTES = 550  # for the backward pass on a CPU, for each number in the groups' maps
 
 
 def tune(model: ManagedModel) -> bool:
