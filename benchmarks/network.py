@@ -18,7 +18,6 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from haat_arch import haat_arch, kernels, tuning
-from haat_arch.devices import keep_freed_memory
 
 from .common import PEERS, header, isolated, machine, network, peak_bytes, row, timed
 
@@ -82,7 +81,9 @@ def measure(variant: Variant, device: str, shape: tuple[int, int, int], training
             (y.float() - 0.5).abs().mean().backward()
             optimizer.step()
 
-    if variant.bf16 or variant.name == "HAAT":
+    if device == "cpu" and (variant.bf16 or variant.name == "HAAT"):
+        from haat_arch.devices import keep_freed_memory
+
         keep_freed_memory()  # as our commands do
     first, seconds = timed(call, repeat=variant.compiled)
     return {"seconds": seconds, "first": first, "bytes": peak_bytes(device)}

@@ -1,4 +1,4 @@
-# The bundled tiny-x3, fine-tuned from tiny-x4, on one device. docs/model-card.md gives the data.
+# A small x3 network, fine-tuned from the x4 one, on one device. docs/model-card.md gives the data.
 # Needs this package's `basicsr train`; stock BasicSR has no Muon.
 name: train_tiny_x3
 model_type: SRModel

@@ -76,7 +76,7 @@ def find_test_set(folder: Path, scales: Sequence[int], lr: Reductions = None) ->
         _note(f"{folder}: leaving out {deeper} images in subfolders")
     found = _data_set(folder, names, scales, lr)
     if not found.images:
-        raise UserError(f"{folder} holds only a network's output, which is no ground truth")
+        raise UserError(f"{folder} holds only LR images or outputs, which are no ground truth")
     return found
 
 
@@ -127,6 +127,9 @@ def _data_set(folder: Path, names: list[str], scales: Sequence[int], lr: Reducti
     originals = [name for name in names if not is_network_output(folder / name)]
     if originals and len(originals) < len(names):
         _note(f"{folder}: leaving out {len(names) - len(originals)} outputs of a network")
+    if originals and all(os.path.splitext(name)[0].endswith("_LR") for name in originals):
+        _note(f"{folder}: left out, as its images are named as LR images")
+        originals = []
     if not originals:
         return DataSet(_set_name(folder), [], {})
     high, beside = split_mixed(originals) or _split_by_scale(folder, originals)

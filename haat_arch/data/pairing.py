@@ -56,12 +56,23 @@ def _usual_stems(stem: str, scale: int) -> list[str]:
 
 
 def split_mixed(names: Sequence[str]) -> tuple[list[str], list[str]] | None:
-    """The HR and the LR names of a folder that holds both, told apart as in image_SRF_4."""
+    """The HR and the LR names of a folder that holds both, told apart as in image_SRF_4.
+
+    Other versions of a pair, such as `img_001_SRF_4_bicubic.png`, are in neither list.
+    """
     stems = {name: os.path.splitext(name)[0] for name in names}
-    high = [name for name in names if HR_MARK.search(stems[name])]
-    wanted = {stem for name in high for stem in _usual_stems(stems[name], 1)[-2:]}
+    marked = [name for name in names if HR_MARK.search(stems[name])]
+    wanted = {stem for name in marked for stem in _usual_stems(stems[name], 1)[-2:]}
     low = [name for name in names if stems[name] in wanted]
-    return (high, low) if low else None
+    if not low:
+        return None
+    paired = {_without_last_word(stems[name]) for name in marked + low}
+    unrelated = [name for name in names if _without_last_word(stems[name]) not in paired]
+    return sorted(marked + unrelated), low
+
+
+def _without_last_word(stem: str) -> str:
+    return re.sub(r"[A-Za-z0-9]+$", "", stem) or stem
 
 
 def check_sizes(high: Sequence[int], low: Sequence[int], scale: int, label: object) -> None:

@@ -61,7 +61,7 @@ def upscale(
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "uif":
         kind = getattr(array, "dtype", type(array).__name__)
         raise UserError(f"expected a PIL image or an array of integers or floats, got {kind}")
-    is_channels_first = array.ndim == 3 and len(array) in (1, 3) and min(array.shape[1:]) > 4
+    is_channels_first = array.ndim == 3 and len(array) <= 4 and min(array.shape[1:]) > 4
     if array.ndim not in (2, 3) or not array.size or is_channels_first:
         raise UserError(f"expected [H, W] or [H, W, channels], got {list(array.shape)}")
     pixels = upscaler.picture(Picture.of_array(array), scale, peak).pixels

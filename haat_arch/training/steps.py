@@ -95,10 +95,8 @@ class OurStep:
         for buffer, before in zip(model.statistics, statistics, strict=True):
             buffer.copy_(torch.where(finite, buffer, before))
         if self.skips_on_device:
-            optimizer.found_inf, optimizer.grad_scale = (
-                (~finite).float(),
-                None,
-            )  # as GradScaler does
+            optimizer.found_inf = (~finite).float()  # as GradScaler does
+            optimizer.grad_scale = None
             optimizer.step()
             if self.train.ema_decay:
                 model.move_ema(ema_share * finite)
@@ -193,7 +191,8 @@ class OwnStep:
             v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)
         ]
         tensors = [*parameters(optimizer), *memory]
-        self.undo.append((optimizer, tensors, [x.clone() for x in tensors], set(optimizer.state)))
+        copies = list(torch._foreach_mul(tensors, 1))  # in a few launches, not one each
+        self.undo.append((optimizer, tensors, copies, set(optimizer.state)))
 
     @torch.no_grad()
     def _roll_back(self, statistics: list[Tensor]) -> None:

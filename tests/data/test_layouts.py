@@ -175,3 +175,14 @@ def test_the_pixels_tell_a_stretched_lr_from_a_damaged_one(seed):
         check_alignment(
             high, cv2.resize(high, (60, 60), interpolation=methods[seed % 3]), scale, "a"
         )
+
+
+def test_a_mixed_folder_loses_no_original_and_gains_no_copy(haat, score):
+    write_set("a{}_HR.png", "a{}_LR.png")
+    write_set("a{}_bicubic.png")
+    assert score("set")["count"] == 3
+    write_set("holiday{}.png")
+    haat("evaluate", "bicubic", "set", fails="holiday000.png has no LR image")
+    assert score("set", "--lr", "bicubic")["count"] == 6
+    write_set("a{}_LR.png", root="small")
+    haat("evaluate", "bicubic", "small", fails="no ground truth")
