@@ -13,10 +13,10 @@ import torch
 
 from .cli.parsers import basicsr_parser
 from .data.prepare import prepare_test, prepare_train
-from .inference.arrays import Upscaler
 from .inference.evaluate import Entrant, Evaluation
 from .inference.networks import Model
 from .inference.report import as_text, lead_over
+from .inference.upscaler import Upscaler
 from .training.loop import train
 
 SCALE = 2

@@ -37,8 +37,9 @@ def prepare(args: Namespace) -> None:
 
 def upscale(args: Namespace) -> None:
     from ..devices import keep_freed_memory, pick_device
-    from ..inference.arrays import Upscaler, default_model
+    from ..inference.arrays import default_model
     from ..inference.batch import Batch, plan
+    from ..inference.upscaler import Upscaler
 
     keep_freed_memory()
     jobs = plan(args.inputs, args.out, args.format)
@@ -49,11 +50,11 @@ def upscale(args: Namespace) -> None:
 
 def evaluate(args: Namespace) -> None:
     from ..devices import keep_freed_memory
-    from ..inference.arrays import Upscaler
     from ..inference.evaluate import Entrant, Evaluation
     from ..inference.info import Cost
     from ..inference.report import as_json, as_text
     from ..inference.tables import as_table
+    from ..inference.upscaler import Upscaler
 
     keep_freed_memory()
     overrides = {"grid_region": args.grid_region} if args.grid_region else {}

@@ -21,7 +21,7 @@ from ..data.writing import FORMATS, check_format, lossless_suffix, write_picture
 from ..errors import UserError, first_line
 from ..outputs import Inputs, Stamp, claim, is_network_output, read_stamp
 from ..parallel import map_ahead
-from .arrays import Listener, Upscaler
+from .upscaler import Listener, Upscaler
 
 
 class Job(NamedTuple):

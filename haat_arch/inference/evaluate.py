@@ -22,9 +22,9 @@ from ..errors import UserError
 from ..outputs import Inputs, Stamp, claim
 from ..parallel import map_ahead
 from ..plugin import require_basicsr
-from .arrays import Listener, Upscaler
 from .scoring import Scores, bicubic, score
 from .sheet import draw_sheet, telling_crops
+from .upscaler import Listener, Upscaler
 
 BICUBIC = "bicubic"
 STAMP = Stamp("evaluate")

@@ -178,15 +178,11 @@ class Trainer:
         for message in (message for each in drawn for message in each.damage):
             if message not in self.damaged:
                 self.damaged.add(message)
-                self.log.error(
-                    f"{message}; another sample takes its place"
-                )  # every rank shows these
-        allowed = min(max(len(self.train_set) // 100, 3), 100)
-        if len(self.damaged) > allowed or any(each.batch is None for each in drawn):
-            return (
-                [],
-                f"{len(self.damaged)} training images are unusable, such as {min(self.damaged)}",
-            )
+                # As an error, which every rank shows.
+                self.log.error(f"{message}; another sample takes its place")
+        count, allowed = len(self.damaged), min(max(len(self.train_set) // 100, 3), 100)
+        if count > allowed or any(each.batch is None for each in drawn):
+            return [], f"{count} training images are unusable, such as {min(self.damaged)}"
         return [each.batch for each in drawn], None
 
     def take_step(self, batches: list[Any], began: float) -> None:

@@ -9,7 +9,7 @@ from skimage.color import rgb2ycbcr
 
 from haat_arch import upscale
 from haat_arch.data.picture import Picture
-from haat_arch.inference.arrays import Upscaler
+from haat_arch.inference.upscaler import Upscaler
 from tests.helpers import photo, psnr, read_rgb, small_net, write_rgb
 from tests.training.runs import METRIC, dataset, figures, log, write_test_recipe
 

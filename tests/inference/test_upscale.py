@@ -13,7 +13,7 @@ from haat_arch.data.picture import Picture
 from haat_arch.data.reading import read_picture
 from haat_arch.data.writing import write_picture
 from haat_arch.errors import UserError
-from haat_arch.inference import arrays, memory, tiles
+from haat_arch.inference import memory, tiles, upscaler
 from tests.data.test_images import ICC
 from tests.helpers import SMALL, photo, psnr, python, read_rgb, small_drct, small_net, write_rgb
 
@@ -87,9 +87,11 @@ def test_a_large_picture_gets_the_same_tiles_whatever_the_memory(monkeypatch):
     monkeypatch.setattr(memory, "CPU_TILE", 150 * 150)
     chosen = []
     for free, whole in (2**31, False), (2**36, False), (2**31, True):
-        monkeypatch.setattr(arrays, "free_memory", lambda _, free=free: free)
+        monkeypatch.setattr(upscaler, "free_memory", lambda _, free=free: free)
         notes = Notes()
-        arrays.Upscaler(small_net(), whole=whole).picture(Picture(photo(200, 200)), listener=notes)
+        upscaler.Upscaler(small_net(), whole=whole).picture(
+            Picture(photo(200, 200)), listener=notes
+        )
         chosen.append(notes.tiles)
     assert chosen == [[80], [80], []]
 
@@ -105,7 +107,7 @@ def test_auto_takes_bf16_where_the_cpu_has_it(monkeypatch, ceiling, precision):
     assert np.array_equal(upscale(deep, net), upscale(deep, net, precision="fp32"))
 
 
-class Notes(arrays.Listener):
+class Notes(upscaler.Listener):
     def __init__(self):
         self.tiles, self.done = [], 0
 
@@ -129,8 +131,8 @@ def test_tiles_keep_within_the_free_memory(monkeypatch, edited):
         net.groups[0].sdrcb.layers[4].mlp.act = torch.nn.Mish()
     monkeypatch.setattr(memory, "WORKSPACE", 0)
     monkeypatch.setattr("haat_arch.haat_arch.chunk_size", lambda numbers, _: 2**13 // numbers + 1)
-    monkeypatch.setattr(arrays, "free_memory", lambda _: room * (1 + 2 * edited))
-    arrays.Upscaler(net).picture(Picture(photo(200, 200)), listener=notes)
+    monkeypatch.setattr(upscaler, "free_memory", lambda _: room * (1 + 2 * edited))
+    upscaler.Upscaler(net).picture(Picture(photo(200, 200)), listener=notes)
     side = notes.tiles[0] + tiles.OVERLAP
     assert notes.done == pytest.approx(1) and len(notes.tiles) == 1
     assert memory.peak_bytes(net, side, side) < room * (1 + 2 * edited) * 1.5
@@ -145,7 +147,7 @@ def test_running_out_of_memory_halves_the_tiles(error):
     net, notes, image = small_net(hgab=False), Notes(), photo(200, 200)
     wanted = upscale(image, net, precision="fp32")
     net.register_forward_pre_hook(limit)
-    got = arrays.Upscaler(net, precision="fp32").picture(Picture(image), listener=notes).pixels
+    got = upscaler.Upscaler(net, precision="fp32").picture(Picture(image), listener=notes).pixels
     assert notes.tiles == [100, 48] and np.abs(got.astype(int) - wanted).max() <= 1
     with pytest.raises(UserError, match="out of memory"):
         upscale(image, net, tile=100)
