@@ -55,8 +55,13 @@ def free_memory(device: torch.device) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from handing each freed tensor back to the kernel, to fault it in again later."""
+    """Stop glibc from handing each freed tensor back to the kernel, to fault it in again later.
+
+    It does hand back those of over 32 MB, so they get huge pages, if no tensor has been made yet.
+    """
     if platform.libc_ver()[0] == "glibc":
+        if Path("/sys/kernel/mm/transparent_hugepage").exists():
+            os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch's switch
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_threshold, 2**25)
