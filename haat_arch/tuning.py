@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from .haat_arch import DenseLayer
+
 
 def compile_blocks(net: nn.Module, cuda_graphs: bool = False, **settings: Any) -> None:
     """Blocks of one kind share their compiled code. Another network is compiled whole."""
@@ -24,10 +26,19 @@ def compile_blocks(net: nn.Module, cuda_graphs: bool = False, **settings: Any) -
 
 def use_bf16(net: nn.Module, device: torch.device, cast_together: bool = False) -> None:
     """Only the network is cast: losses see fp32, and so does validation."""
-    linear = [p for m in net.modules() if type(m) is nn.Linear for p in m.parameters(recurse=False)]
     # Recomputation would cast them one by one, and so take another path than the first pass.
-    together = linear if cast_together and not getattr(net, "use_checkpoint", False) else []
-    net.forward = functools.partial(_in_bf16, net, net.forward, device, together)
+    is_together = cast_together and not getattr(net, "use_checkpoint", False)
+    weights = _weights_for_bf16(net) if is_together else []
+    net.forward = functools.partial(_in_bf16, net, net.forward, device, weights)
+
+
+def _weights_for_bf16(net: nn.Module) -> list[nn.Parameter]:
+    """Those of all linear layers, and of the Swin layers' norms, which only linear layers read."""
+    layers = [layer for layer in net.modules() if type(layer) is nn.Linear]
+    for dense in net.modules():
+        if isinstance(dense, DenseLayer):
+            layers += [part for part in dense.children() if type(part) is nn.LayerNorm]
+    return [weight for layer in layers for weight in layer.parameters(recurse=False)]
 
 
 def _in_bf16(
@@ -48,9 +59,10 @@ def _in_bf16(
 
 
 class WithCopies(TorchFunctionMode):
-    """Hands linear layers bf16 copies of their weights, made together.
+    """Hands layers bf16 copies of their weights, made together.
 
-    Autocast would make each by itself, and its gradient too: a sixth of a GPU's launches.
+    Autocast would make each by itself, and its gradient too: a sixth of a GPU's launches. It would
+    also run the norms in fp32, and keep their inputs so: a tenth of the memory.
     """
 
     def __init__(self, weights: list[nn.Parameter]) -> None:
@@ -62,7 +74,18 @@ class WithCopies(TorchFunctionMode):
     ) -> Any:
         if function is F.linear:
             args = [self.copies.get(id(argument), argument) for argument in args]
+        if (
+            function is F.layer_norm
+            and kwargs
+            and self.has_copies(kwargs["weight"], kwargs["bias"])
+        ):
+            copies = {name: self.copies[id(kwargs[name])] for name in ("weight", "bias")}
+            with torch.autocast(args[0].device.type, enabled=False):
+                return function(args[0].bfloat16(), *args[1:], **(kwargs | copies))
         return function(*args, **(kwargs or {}))
+
+    def has_copies(self, *weights: Tensor | None) -> bool:
+        return all(id(weight) in self.copies for weight in weights)
 
 
 class CastTogether(torch.autograd.Function):

@@ -234,15 +234,28 @@ def test_hats_tiles(haat, recipe):
     assert whole == wide != tight
 
 
-def test_weights_cast_together_give_autocasts_gradients():
-    x, results = torch.rand(2, 3, 9, 9), []
-    for together in False, True:
+def test_weights_cast_together_are_as_accurate_as_autocast():
+    torch.manual_seed(0)
+    x, gradients, casts, dtypes = torch.rand(2, 3, 9, 9), {}, {}, []
+    for way in "fp32", "autocast", "together":
         net = small_net().train()
         net.unused = torch.nn.Linear(2, 2)
-        speed.use_bf16(net, torch.device("cpu"), cast_together=together)
+        for norm in net.norm_first, net.groups[0].sdrcb.layers[0].norm1:
+            norm.register_forward_hook(lambda _, __, output: dtypes.append(output.dtype))
+        if way != "fp32":
+            speed.use_bf16(net, torch.device("cpu"), cast_together=way == "together")
         with torch.profiler.profile() as profile:
             net(x).square().mean().backward()
-        casts = sum(event.name == "ToCopyBackward0" for event in profile.events())
-        results.append(([weight.grad for weight in net.parameters()], casts))
-    assert_same(results[0][0], results[1][0])
-    assert results[1][1] <= results[0][1] - 80
+        casts[way] = sum(event.name == "ToCopyBackward0" for event in profile.events())
+        assert net.unused.weight.grad is None
+        del net.unused
+        gradients[way] = [weight.grad for weight in net.parameters()]
+
+    def errors(way):
+        pairs = zip(gradients[way], gradients["fp32"], strict=True)
+        return torch.stack([(got - exact).norm() / exact.norm() for got, exact in pairs])
+
+    assert errors("together").mean() <= 1.5 * errors("autocast").mean()
+    assert errors("together").max() <= 2 * errors("autocast").max()
+    assert dtypes[-2:] == [torch.float32, torch.bfloat16]
+    assert casts["together"] <= casts["autocast"] - 80
