@@ -48,6 +48,13 @@ def network(name: str, cache_masks: bool = False) -> torch.nn.Module:
     return net
 
 
+def fill_masks(net: torch.nn.Module, size: Sequence[int]) -> None:
+    """Have a peer build its mask for a size before it is timed or compiled."""
+    for module in net.modules():
+        if hasattr(module, "calculate_mask") and module.shift_size:
+            module.calculate_mask(size)  # type: ignore[operator]
+
+
 def isolated(function: Callable[..., dict], *arguments: Any) -> dict:
     """Call a function in a process of its own. Running out of memory gives an empty result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -64,17 +71,25 @@ def now() -> float:
 
 
 def timed(
-    function: Callable[[], object], patience: float = 4.0, repeat: bool = False
+    function: Callable[[], object], patience: float = 2.0, repeat: bool = False
 ) -> tuple[float, float]:
-    """The first call's time, and the median of later ones. A slow CPU job runs just once."""
-    repeat, times = repeat or torch.cuda.is_initialized(), list[float]()
-    while len(times) < (2 if repeat else 1) or (sum(times) < patience and len(times) < 50):
+    """The first call's time, and the median of those in the next `patience` seconds.
+
+    A first call of over 20 s stands for the later ones too, unless `repeat` is set.
+    """
+
+    def seconds() -> float:
         began = now()
         function()
-        times.append(now() - began)
-        if repeat and len(times) == 1:
-            patience = times[0] + 1
-    return times[0], statistics.median(times[1:] or times)
+        return now() - began
+
+    first = seconds()
+    if first > 20 and not (repeat or torch.cuda.is_initialized()):
+        return first, first
+    later = [seconds()]
+    while sum(later) < patience and len(later) < 50:
+        later.append(seconds())
+    return first, statistics.median(later)
 
 
 def peak_bytes(device: str) -> int:

@@ -1,13 +1,14 @@
 """HAAT against spandrel's DRCT and HAT: inference and training, each in a process of its own.
 
-Needs torch, einops and spandrel; steps through BasicSR are added where it is installed.
+Needs torch, einops and spandrel. Rows for OpenVINO and BasicSR are added where they are installed.
 """
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import importlib.util
 import json
+import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -19,7 +20,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from haat_arch import haat_arch, kernels, tuning
 
-from .common import PEERS, header, isolated, machine, network, peak_bytes, row, timed
+from .common import (
+    PEERS,
+    fill_masks,
+    header,
+    isolated,
+    machine,
+    network,
+    now,
+    peak_bytes,
+    row,
+    timed,
+)
 
 SIZES = ["64x64", "192x128", "640x480"]
 
@@ -30,6 +42,7 @@ class Variant(NamedTuple):
     compiled: bool = False
     triton: bool = False
     cuda_graphs: bool = False
+    openvino: bool = False
 
     def __str__(self) -> str:
         extras = [key for key, on in zip(self._fields[1:], self[1:], strict=True) if on]
@@ -41,6 +54,8 @@ def variants(device: str, compiled: bool) -> list[Variant]:
         tuned = [Variant("HAAT", True), Variant("HAAT"), Variant("DRCT", True)]
         if compiled:
             tuned.append(Variant("DRCT", True, compiled=True))
+        if compiled and importlib.util.find_spec("openvino"):
+            tuned.append(Variant("DRCT", True, openvino=True))
         return [*tuned, *map(Variant, PEERS)]
     tuned = [Variant("HAAT", True), Variant("HAAT", True, triton=True)]
     tuned += [Variant(name, True) for name in PEERS]
@@ -52,6 +67,10 @@ def variants(device: str, compiled: bool) -> list[Variant]:
 
 def measure(variant: Variant, device: str, shape: tuple[int, int, int], training: bool) -> dict:
     """Time a forward pass, or a whole step of Adam on an L1 loss."""
+    if device == "cpu" and (variant.bf16 or variant.name == "HAAT"):
+        from haat_arch.devices import keep_freed_memory
+
+        keep_freed_memory()  # as our commands do
     batch, height, width = shape
     net = network(variant.name, cache_masks=variant.bf16).to(device).train(training)
     if variant.triton:
@@ -61,10 +80,11 @@ def measure(variant: Variant, device: str, shape: tuple[int, int, int], training
         x = F.pad(x, (0, -width % 16, 0, -height % 16), "reflect")
     torch.backends.cudnn.benchmark = True
     cast = torch.autocast(device, torch.bfloat16, enabled=variant.bf16)
+    if variant.name in PEERS and variant.bf16:
+        fill_masks(net, x.shape[2:])
+    if variant.openvino:
+        return measure_openvino(net, x)
     if variant.name in PEERS and variant.compiled:
-        cast(torch.no_grad()(net))(x)  # fills the cache of masks
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
         net.compile(dynamic=False)
     elif variant.compiled:
         tuning.compile_blocks(net, variant.cuda_graphs)
@@ -81,22 +101,35 @@ def measure(variant: Variant, device: str, shape: tuple[int, int, int], training
             (y.float() - 0.5).abs().mean().backward()
             optimizer.step()
 
-    if device == "cpu" and (variant.bf16 or variant.name == "HAAT"):
-        from haat_arch.devices import keep_freed_memory
-
-        keep_freed_memory()  # as our commands do
     first, seconds = timed(call, repeat=variant.compiled)
     return {"seconds": seconds, "first": first, "bytes": peak_bytes(device)}
 
 
-def matrix_rate(device: str) -> dict:
-    """FLOP/s of a large product, by the faster of the two routes that the network knows."""
-    side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
-    x = torch.randn(1, side, side, device=device, dtype=dtype)
+def measure_openvino(net: torch.nn.Module, x: torch.Tensor) -> dict:
+    """The whole network at a fixed size, in the precision that OpenVINO picks for the CPU."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # or it reports its use
+    import openvino
+
+    began = now()
+    with torch.no_grad():
+        model = openvino.convert_model(torch.export.export(net, (x,)), input=[list(x.shape)])
+    request = openvino.compile_model(model, "CPU").create_infer_request()
+    converting = now() - began
+    first, seconds = timed(lambda: request.infer([x.numpy()]), repeat=True)
+    return {"seconds": seconds, "first": converting + first, "bytes": peak_bytes("cpu")}
+
+
+def matrix_rates(device: str) -> dict:
+    """FLOP/s of a large product in each precision, by the faster of a CPU's two routes."""
+    side = 8192 if device == "cuda" else 2048
     rates = {}
-    for name, route in ("F.linear", contextlib.nullcontext()), ("ours", haat_arch.fast_linear(x)):
-        with route:
-            rates[name] = 2 * side**3 / timed(lambda: F.linear(x, x[0]), 1)[1]
+    for name, dtype in ("fp32", torch.float32), ("bf16", torch.bfloat16):
+        x = torch.randn(1, side, side, device=device, dtype=dtype)
+        product = functools.partial(F.linear, x, x[0])
+        _, plain = timed(product, 1)
+        with haat_arch.fast_linear(x):
+            _, ours = timed(product, 1)
+        rates[name] = 2 * side**3 / min(plain, ours)
     return rates
 
 
@@ -106,24 +139,25 @@ def our_flops(height: int, width: int) -> int:
     return counter.get_total_flops()
 
 
-def compare(job: str, results: dict[str, dict], best_seconds: float | None = None) -> None:
-    """Print rows, with ratios to the first. `best_seconds` is what the matrix rate allows."""
+def compare(job: str, results: dict[str, dict], flops: int, rates: dict[str, float]) -> None:
+    """Print rows, with ratios to the first, and the share of the matrix rate that HAAT reaches."""
     ours = next(iter(results.values()))
-    rated = "HAAT" if "HAAT" in results else "HAAT, bf16"  # in the precision of the matrix rate
     for label, got in results.items():
         if not (got and ours):
             row(job, label, "out of memory", *[""] * 5)
             continue
-        share = f"{best_seconds / got['seconds']:.0%}" if best_seconds and label == rated else ""
+        rate = rates["bf16" if "bf16" in label else "fp32"]
+        share = f"{flops / rate / got['seconds']:.0%}" if label.startswith("HAAT") else ""
         figures = f"{got['seconds']:.3f}", f"{got['seconds'] / ours['seconds']:.2f}"
         memory = f"{got['bytes'] / 1e9:.2f}", f"{got['bytes'] / ours['bytes']:.1f}"
-        compiling = f"{got['first'] - got['seconds']:.0f}" if "compiled" in label else ""
+        is_compiled = "compiled" in label or "openvino" in label
+        compiling = f"{got['first'] - got['seconds']:.0f}" if is_compiled else ""
         row(job, label, *figures, *memory, share, compiling)
 
 
 def run(args: Namespace) -> dict[str, dict[str, dict]]:
     everything: dict[str, dict[str, dict]] = {}
-    rates = isolated(matrix_rate, device := args.device)
+    rates = isolated(matrix_rates, device := args.device)
     print(machine(device))
     print("Matrix products:", ", ".join(f"{k} {v / 1e9:,.0f} GFLOP/s" for k, v in rates.items()))
     header("Job", "Network", "s", "x ours", "Peak GB", "x ours", "Of matrix rate", "Compile s")
@@ -131,20 +165,21 @@ def run(args: Namespace) -> dict[str, dict[str, dict]]:
         width, height = map(int, size.split("x"))
         everything[size] = results = {}
         for variant in variants(device, args.compile):
-            if variant.name == "HAAT" or width * height <= args.peer_pixels:
+            is_lean = variant.name == "HAAT" or variant.compiled or variant.openvino
+            if is_lean or width * height <= args.peer_pixels:
                 results[str(variant)] = isolated(
                     measure, variant, device, (1, height, width), False
                 )
-        compare(size, results, our_flops(height, width) / max(rates.values()))
+        compare(size, results, our_flops(height, width), rates)
 
     for batch in args.batches:
         job = f"step, batch {batch}"
         everything[job] = {
             str(variant): isolated(measure, variant, device, (batch, 64, 64), True)
-            for variant in variants(device, args.compile)
-            if device == "cuda" or (variant.bf16 and not variant.compiled)  # the rest follow below
+            for variant in variants(device, args.compile and device == "cuda")
+            if device == "cuda" or variant.bf16  # the rest follow below
         }
-        compare(job, everything[job], 3 * batch * our_flops(64, 64) / max(rates.values()))
+        compare(job, everything[job], 3 * batch * our_flops(64, 64), rates)
         if args.basicsr and importlib.util.find_spec("basicsr"):
             from .steps import measure_steps
 
@@ -152,7 +187,7 @@ def run(args: Namespace) -> dict[str, dict[str, dict]]:
             for name in "HAAT", *PEERS:
                 with tempfile.TemporaryDirectory() as folder:
                     results[name] = isolated(measure_steps, name, device, batch, Path(folder))
-            compare(job, results, 3 * batch * our_flops(64, 64) / max(rates.values()))
+            compare(job, results, 3 * batch * our_flops(64, 64), rates)
     return everything
 
 
@@ -166,9 +201,9 @@ def main() -> None:
         "--peer-pixels",
         type=int,
         default=640 * 480 if gpu else 192 * 128,
-        help="larger inputs run HAAT only",
+        help="larger inputs run only HAAT and the compiled peers",
     )
-    add("--no-compile", dest="compile", action="store_false", help="skip torch.compile")
+    add("--no-compile", dest="compile", action="store_false", help="skip all compilers")
     add("--no-basicsr", dest="basicsr", action="store_false", help="skip steps through BasicSR")
     add("--json", type=Path)
     args = parser.parse_args()

@@ -47,7 +47,7 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 130000
+  total_iter: 144000
   warmup_iter: 20
   ema_decay: 0.998
   optim_g:
@@ -59,7 +59,7 @@ train:
     weight_decay: 0.04
   scheduler:
     type: CosineAnnealingRestartLR
-    periods: [14000, 116000]
+    periods: [13000, 131000]
     restart_weights: [1, 0.6]
     eta_min: !!float 2e-5
   pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
