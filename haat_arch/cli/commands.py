@@ -38,7 +38,8 @@ def prepare(args: Namespace) -> None:
 def upscale(args: Namespace) -> None:
     from ..devices import keep_freed_memory, pick_device
     from ..inference.arrays import default_model
-    from ..inference.batch import Batch, plan
+    from ..inference.batch import Batch
+    from ..inference.jobs import plan
     from ..inference.upscaler import Upscaler
 
     keep_freed_memory()

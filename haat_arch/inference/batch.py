@@ -10,76 +10,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 from tqdm import tqdm
 
 from .. import __version__
 from ..checkpoint.files import checksum
-from ..data.listing import distinct_names, find_images, is_image_name, real
 from ..data.picture import Picture
 from ..data.reading import read_header, read_picture
-from ..data.writing import FORMATS, check_format, lossless_suffix, write_picture
+from ..data.writing import check_format, write_picture
+from ..devices import free_memory
 from ..errors import UserError, first_line
-from ..outputs import Inputs, Stamp, claim, is_network_output, read_stamp
+from ..outputs import Stamp, claim, read_stamp
 from ..parallel import map_ahead
-from .upscaler import Listener, Upscaler
+from . import memory
+from .jobs import Job
+from .upscaler import CPU, SILENT, Listener, Upscaler
 
-
-class Job(NamedTuple):
-    source: Path
-    target: Path
-
-
-def plan(inputs: Sequence[Path], out: str | None, file_format: str | None) -> list[Job]:
-    """Give every picture an output of its own. Subfolders are mirrored."""
-    destination = Path(out or "upscaled")
-    found: dict[Path, tuple[Path, Path]] = {}  # by real path: the file, and its name in the output
-    folders: list[Path] = []
-    for given in inputs:
-        if os.path.isdir(given):
-            paths = _without_earlier_output(given, destination)
-            if not paths:
-                raise UserError(f"{given}: no images in this folder")
-            found |= {real(path): (path, path.relative_to(given)) for path in paths}
-            folders += {given, *(path.parent for path in paths)}
-        else:
-            found.setdefault(real(given), (given, Path(given.name)))
-    sources = [source for source, _ in found.values()]
-
-    names_a_file = out and is_image_name(destination.name) and not out.endswith(("/", os.sep))
-    if names_a_file and not destination.is_dir():
-        if len(sources) > 1:
-            raise UserError(f"-o {out} is one file, but there are {len(sources)} pictures")
-        if destination.suffix.lower() not in FORMATS or file_format:
-            raise UserError(f"-o {out}: give one of {' '.join(FORMATS)}, and no --format")
-        targets = [destination]
-    else:
-        names = distinct_names(name for _, name in found.values())
-        suffixes = [f".{file_format}" if file_format else _default_suffix(s) for s in sources]
-        targets = [destination / (name + end) for name, end in zip(names, suffixes, strict=True)]
-    guard = Inputs(sources, folders)
-    for target in targets:
-        guard.keep_out(target)
-    return list(map(Job, sources, targets))
-
-
-def _without_earlier_output(folder: Path, destination: Path) -> list[Path]:
-    """An output folder may lie below an input folder, as long as all that it holds is ours."""
-    paths, inside = find_images(folder), real(destination)
-    if real(folder) not in inside.parents:
-        return paths
-    earlier = {path for path in paths if inside in real(path.parent / "_").parents}
-    for path in sorted(earlier):
-        if not is_network_output(path):
-            raise UserError(f"{destination} holds {path}, which is an input; use another folder")
-    return [path for path in paths if path not in earlier]
-
-
-def _default_suffix(source: Path) -> str:
-    if source.suffix.lower() in (".tif", ".tiff"):
-        with suppress(UserError):  # reading it will report that
-            header = read_header(source)
-            return lossless_suffix(header.channels, header.dtype)
-    return ".png"
+SMALL = 256 * 256  # pixels
+MOST_AT_ONCE = 8  # beyond that, the threads wait for the interpreter
 
 
 class Work(NamedTuple):
@@ -122,7 +70,7 @@ class Batch:
         failures = finished = 0
         layout = "{l_bar}{bar}| {n:.1f}/{total} pictures [{elapsed}<{remaining}]"
         with tqdm(total=len(jobs), bar_format=layout, disable=None, leave=False) as bar:
-            for outcome in map_ahead(self._write, self._enlarged(jobs, bar), 1):
+            for outcome in self._outcomes(jobs, bar):
                 if isinstance(outcome, UserError):
                     failures += 1
                     tqdm.write(f"error: {outcome}", sys.stderr)
@@ -138,6 +86,57 @@ class Batch:
         else:
             print(f"Wrote {place}" if len(jobs) == 1 else f"Wrote {len(jobs)} pictures to {place}")
 
+    def _outcomes(self, jobs: Sequence[Job], bar: tqdm) -> Iterator[bool | UserError]:
+        """For each job: whether it was written now, or why it failed."""
+        small = self._small_jobs(jobs)
+        if small:
+            for outcome in self._side_by_side(small):
+                bar.update()
+                yield outcome
+        done = set(small)
+        others = [job for job in jobs if job not in done]
+        yield from map_ahead(self._write, self._in_turn(others, bar), 1)
+
+    def _small_jobs(self, jobs: Sequence[Job]) -> list[Job]:
+        """The pictures that are too small to keep a CPU's cores busy, if there are many.
+
+        Like sizes come together, as they share oneDNN's kernels. Only our own network is known to
+        be safe on several threads.
+        """
+        areas = {}
+        if self.upscaler.device == CPU and memory.is_stock(self.upscaler.net):
+            for job in jobs:
+                with suppress(UserError):  # reading it will report that
+                    header = read_header(job.source)
+                    areas[job] = header.height * header.width
+        small = [job for job in sorted(areas, key=areas.__getitem__) if areas[job] <= SMALL]
+        return small if len(small) >= 2 * MOST_AT_ONCE else []
+
+    def _side_by_side(self, jobs: Sequence[Job]) -> Iterator[bool | UserError]:
+        def do(job: Job) -> bool:
+            return self._write(self._enlarge(self._read(job), SILENT))
+
+        threads = torch.get_num_threads()
+        each = memory.WORKSPACE + SMALL * memory.bytes_per_pixel(self.upscaler.net)
+        room = free_memory(CPU) // (2 * each)  # so that none is tiled because of the others
+        workers = max(min(threads, room, MOST_AT_ONCE), 1)
+        torch.set_num_threads(threads // workers)
+        try:
+            yield from map_ahead(do, jobs, workers)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _in_turn(self, jobs: Sequence[Job], bar: tqdm) -> Iterator[Work | UserError]:
+        for job, work in zip(jobs, map_ahead(self._read, jobs, 1), strict=True):
+            progress = Progress(bar, job.source, round(bar.n) + 1)
+            if isinstance(work, Work):
+                try:
+                    work = self._enlarge(work, progress)
+                except UserError as error:
+                    work = UserError(*error.args)  # without the traceback, which holds pixels
+            progress.advanced(1)
+            yield work
+
     def _read(self, job: Job) -> Work:
         try:
             facts = job.source.stat()
@@ -152,17 +151,14 @@ class Batch:
         check_format(job.target, picture, self.factor)
         return Work(job, stamp, picture)
 
-    def _enlarged(self, jobs: Sequence[Job], bar: tqdm) -> Iterator[Work | UserError]:
-        for index, work in enumerate(map_ahead(self._read, jobs, 1)):
-            progress = Progress(bar, jobs[index].source, index + 1)
-            if isinstance(work, Work) and work.picture is not None:
-                try:
-                    picture = self.upscaler.picture(work.picture, self.scale, self.peak, progress)
-                    work = work._replace(picture=picture)
-                except (MemoryError, UserError) as error:
-                    work = UserError(f"{jobs[index].source}: {first_line(error)}")
-            progress.advanced(1)
-            yield work
+    def _enlarge(self, work: Work, listener: Listener) -> Work:
+        if work.picture is None:
+            return work
+        try:
+            picture = self.upscaler.picture(work.picture, self.scale, self.peak, listener)
+        except (MemoryError, UserError) as error:
+            raise UserError(f"{work.job.source}: {first_line(error)}") from error
+        return work._replace(picture=picture)
 
     def _write(self, work: Work | UserError) -> bool:
         if isinstance(work, UserError):

@@ -38,9 +38,13 @@ def fitting_tile(net: Any, shape: Sequence[int], free: int, most: float = math.i
     return max((side - tiles.round_up(tiles.OVERLAP, unit)) // unit, 2) * unit
 
 
+def is_stock(net: nn.Module) -> bool:
+    return all(type(part) in STOCK_PARTS | arch.LOCAL_LAYERS for part in net.modules())
+
+
 def bytes_per_pixel(net: Any) -> int:
     """A bound on the peak memory for each input pixel. Another network than ours is measured."""
-    if all(type(part) in STOCK_PARTS | arch.LOCAL_LAYERS for part in net.modules()):
+    if is_stock(net):
         blocks = 5.2 * net.embed_dim + 4 * net.growth + 32
         output = 2 * net.embed_dim + 5 * net.in_chans * net.upscale**2
         return int(4 * max(blocks, 7.2 * net.embed_dim + 16, output))

@@ -159,8 +159,9 @@ class Upscaler:
             net.eval()
             if self._wants_bf16(out.dtype):
                 stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
-            for stage in stages:
-                stack.enter_context(stage.register_forward_hook(report))
+            if listener is not SILENT:
+                for stage in stages:
+                    stack.enter_context(stage.register_forward_hook(report))
             for rows, columns in boxes:
                 piece = levels.to_unit(pixels[rows.start : rows.stop, columns.start : columns.stop])
                 x = torch.from_numpy(piece).to(self.device, self.dtype).permute(2, 0, 1)

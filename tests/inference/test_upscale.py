@@ -1,5 +1,6 @@
 import os
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from haat_arch.data.picture import Picture
 from haat_arch.data.reading import read_picture
 from haat_arch.data.writing import write_picture
 from haat_arch.errors import UserError
-from haat_arch.inference import memory, tiles, upscaler
+from haat_arch.inference import batch, memory, tiles, upscaler
 from tests.data.test_images import ICC
 from tests.helpers import SMALL, photo, psnr, python, read_rgb, small_drct, small_net, write_rgb
 
@@ -188,6 +189,31 @@ def test_one_bad_file_does_not_stop_the_others(run):
     Path("in/b.png").write_text("no picture")
     run("in", "missing.png", "-o", "out", fails=["in/b.png", "missing.png", "2 of 4"])
     assert sorted(os.listdir("out")) == ["a.png", "c.png"]
+
+
+def test_many_small_pictures_run_side_by_side_and_come_out_as_alone(run, monkeypatch):
+    for n in range(20):
+        write_rgb(Path(f"in/{n}.png"), photo(28 - n, 9 + n % 7, n))
+    write_rgb(Path("in/large.png"), photo(40, 30))
+    Path("in/cut.png").write_bytes(Path("in/0.png").read_bytes()[:-200])
+    monkeypatch.setattr(batch, "SMALL", 1000)
+    threads, enlarge = {}, upscaler.Upscaler.enlarge
+
+    def watched(self, pixels, *more, **keywords):
+        threads[len(pixels)] = threading.get_ident(), torch.get_num_threads()
+        return enlarge(self, pixels, *more, **keywords)
+
+    monkeypatch.setattr(upscaler.Upscaler, "enlarge", watched)
+    torch.set_num_threads(2)
+    try:
+        run("in", "--precision", "fp32", fails=["cut.png", "1 of 22"])
+    finally:
+        torch.set_num_threads(1)
+    assert threads.pop(40) == (threading.get_ident(), 2)
+    assert [count for _, count in set(threads.values())] == [1, 1]
+    for name in *range(20), "large":
+        alone = upscale(read_rgb(f"in/{name}.png"), "net.pth", precision="fp32")
+        assert np.abs(read_rgb(f"upscaled/{name}.png").astype(int) - alone).max() <= 1
 
 
 def test_nothing_is_overwritten_unasked(run):
