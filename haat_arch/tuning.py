@@ -34,7 +34,7 @@ def use_bf16(net: nn.Module, device: torch.device, cast_together: bool = False) 
 
 def _weights_for_bf16(net: nn.Module) -> list[nn.Parameter]:
     """Those of all linear layers, and of the Swin layers' norms, which only linear layers read."""
-    layers = [layer for layer in net.modules() if type(layer) is nn.Linear]
+    layers: list[nn.Module] = [layer for layer in net.modules() if type(layer) is nn.Linear]
     for dense in net.modules():
         if isinstance(dense, DenseLayer):
             layers += [part for part in dense.children() if type(part) is nn.LayerNorm]
