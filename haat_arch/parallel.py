@@ -16,21 +16,21 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def attempt(function: Callable[..., Result], *arguments: object) -> Result | UserError:
+    try:
+        return function(*arguments)
+    except UserError as error:
+        return UserError(*error.args)  # without the traceback, which holds on to pixels
+
+
 def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Iterator[Result | UserError]:
     """Yield `function(item)` for each item, or the UserError that it raised."""
-
-    def attempt(item: Item) -> Result | UserError:
-        try:
-            return function(item)
-        except UserError as error:
-            return UserError(*error.args)  # without the traceback, which holds on to pixels
-
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[Result | UserError]] = deque()
         for item in items:
-            pending.append(pool.submit(attempt, item))
+            pending.append(pool.submit(attempt, function, item))
             if len(pending) > workers:
                 yield pending.popleft().result()
         while pending:

@@ -74,18 +74,12 @@ class WithCopies(TorchFunctionMode):
     ) -> Any:
         if function is F.linear:
             args = [self.copies.get(id(argument), argument) for argument in args]
-        if (
-            function is F.layer_norm
-            and kwargs
-            and self.has_copies(kwargs["weight"], kwargs["bias"])
-        ):
-            copies = {name: self.copies[id(kwargs[name])] for name in ("weight", "bias")}
-            with torch.autocast(args[0].device.type, enabled=False):
-                return function(args[0].bfloat16(), *args[1:], **(kwargs | copies))
+        if function is F.layer_norm and kwargs:
+            copies = {name: self.copies.get(id(kwargs[name])) for name in ("weight", "bias")}
+            if all(copy is not None for copy in copies.values()):
+                with torch.autocast(args[0].device.type, enabled=False):
+                    return function(args[0].bfloat16(), *args[1:], **(kwargs | copies))
         return function(*args, **(kwargs or {}))
-
-    def has_copies(self, *weights: Tensor | None) -> bool:
-        return all(id(weight) in self.copies for weight in weights)
 
 
 class CastTogether(torch.autograd.Function):

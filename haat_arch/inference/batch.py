@@ -21,7 +21,7 @@ from ..data.writing import check_format, write_picture
 from ..devices import free_memory
 from ..errors import UserError, first_line
 from ..outputs import Stamp, claim, read_stamp
-from ..parallel import map_ahead
+from ..parallel import attempt, map_ahead
 from . import memory
 from .jobs import Job
 from .upscaler import CPU, SILENT, Listener, Upscaler
@@ -130,10 +130,7 @@ class Batch:
         for job, work in zip(jobs, map_ahead(self._read, jobs, 1), strict=True):
             progress = Progress(bar, job.source, round(bar.n) + 1)
             if isinstance(work, Work):
-                try:
-                    work = self._enlarge(work, progress)
-                except UserError as error:
-                    work = UserError(*error.args)  # without the traceback, which holds pixels
+                work = attempt(self._enlarge, work, progress)
             progress.advanced(1)
             yield work
 
