@@ -234,6 +234,17 @@ def test_hats_tiles(haat, recipe):
     assert whole == wide != tight
 
 
+def test_linear_weights_cast_together_give_autocasts_gradients(monkeypatch):
+    monkeypatch.setattr("haat_arch.tuning.DenseLayer", ())  # leaves the norms to autocast
+    x, gradients = torch.rand(2, 3, 9, 9), []
+    for together in False, True:
+        net = small_net().train()
+        speed.use_bf16(net, torch.device("cpu"), cast_together=together)
+        net(x).square().mean().backward()
+        gradients.append([weight.grad for weight in net.parameters()])
+    assert_same(*gradients)
+
+
 def test_weights_cast_together_are_as_accurate_as_autocast():
     torch.manual_seed(0)
     x, gradients, casts, dtypes = torch.rand(2, 3, 9, 9), {}, {}, []
