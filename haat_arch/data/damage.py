@@ -1,4 +1,4 @@
-"""LR images as people have them: resampled in many ways, blurred, noisy and compressed.
+"""LR images as people have them: resampled in many ways, blurred, sharpened, noisy, compressed.
 
 All is drawn from Python's and NumPy's global generators, which the trainer seeds for each sample.
 """
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from .bicubic import crop_to_multiple, shrink
 
@@ -22,8 +22,8 @@ ANTIALIASED = (
     Image.Resampling.HAMMING,
     Image.Resampling.LANCZOS,
 )
-# These keep the picture's centre. Taking every n-th pixel would shift it, which no network can see.
-ALIASED = (cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4)
+# These keep the centre to half an HR pixel. INTER_NEAREST shifts further, which no network can see.
+ALIASED = (cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4, cv2.INTER_NEAREST_EXACT)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Damage:
     other_filter: float = 0.35
     no_antialiasing: float = 0.2
     blur: float = 0.15
+    sharpen: float = 0.1
     noise: float = 0.3
     jpeg: float = 0.45
     webp: float = 0.1
@@ -46,6 +47,8 @@ class Damage:
         if random.random() < self.blur:
             high = _blurred(high, scale)
         low = self._resampled(high, scale)
+        if random.random() < self.sharpen:
+            low = _sharpened(low)
         if random.random() < self.noise:
             low = _noisy(low)
         codec = random.random()
@@ -72,6 +75,11 @@ def _blurred(image: np.ndarray, scale: int) -> np.ndarray:
     is_round = random.random() < 0.7
     kernel = random_bivariate_Gaussian(4 * scale + 1, sigmas, sigmas, turns, isotropic=is_round)
     return cv2.filter2D(image, -1, kernel)
+
+
+def _sharpened(image: np.ndarray) -> np.ndarray:
+    mask = ImageFilter.UnsharpMask(random.uniform(0.5, 1.5), random.randint(30, 120), threshold=0)
+    return np.asarray(Image.fromarray(image).filter(mask))
 
 
 def _noisy(image: np.ndarray) -> np.ndarray:
