@@ -68,6 +68,17 @@ def keep_freed_memory() -> None:
 
 
 @contextlib.contextmanager
+def threads_shared_among(workers: int) -> Iterator[None]:
+    """Each thread that starts within this gets its share of PyTorch's threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads // workers)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Whether a GPU may round the inputs of fp32 products to 10 bits."""
     matmul: Any = torch.backends.cuda.matmul

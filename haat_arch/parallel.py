@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -25,9 +25,10 @@ def attempt(function: Callable[..., Result], *arguments: object) -> Result | Use
 
 def map_ahead(
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
-) -> Iterator[Result | UserError]:
+) -> Generator[Result | UserError, None, None]:
     """Yield `function(item)` for each item, or the UserError that it raised."""
-    with ThreadPoolExecutor(workers) as pool:
+    pool = ThreadPoolExecutor(workers)
+    try:
         pending: deque[Future[Result | UserError]] = deque()
         for item in items:
             pending.append(pool.submit(attempt, function, item))
@@ -35,3 +36,5 @@ def map_ahead(
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # after Ctrl-C, nothing new begins

@@ -18,7 +18,7 @@ from ..checkpoint.files import checksum
 from ..data.picture import Picture
 from ..data.reading import read_header, read_picture
 from ..data.writing import check_format, write_picture
-from ..devices import free_memory
+from ..devices import free_memory, threads_shared_among
 from ..errors import UserError, first_line
 from ..outputs import Stamp, claim, read_stamp
 from ..parallel import attempt, map_ahead
@@ -27,7 +27,6 @@ from .jobs import Job
 from .upscaler import CPU, SILENT, Listener, Upscaler
 
 SMALL = 256 * 256  # pixels
-MOST_AT_ONCE = 8  # beyond that, the threads wait for the interpreter
 
 
 class Work(NamedTuple):
@@ -110,21 +109,17 @@ class Batch:
                     header = read_header(job.source)
                     areas[job] = header.height * header.width
         small = [job for job in sorted(areas, key=areas.__getitem__) if areas[job] <= SMALL]
-        return small if len(small) >= 2 * MOST_AT_ONCE else []
+        return small if len(small) >= 2 * memory.MOST_AT_ONCE else []
 
     def _side_by_side(self, jobs: Sequence[Job]) -> Iterator[bool | UserError]:
         def do(job: Job) -> bool:
             return self._write(self._enlarge(self._read(job), SILENT))
 
-        threads = torch.get_num_threads()
         each = memory.WORKSPACE + SMALL * memory.bytes_per_pixel(self.upscaler.net)
         room = free_memory(CPU) // (2 * each)  # so that none is tiled because of the others
-        workers = max(min(threads, room, MOST_AT_ONCE), 1)
-        torch.set_num_threads(threads // workers)
-        try:
+        workers = max(min(torch.get_num_threads(), room, memory.MOST_AT_ONCE), 1)
+        with threads_shared_among(workers):
             yield from map_ahead(do, jobs, workers)
-        finally:
-            torch.set_num_threads(threads)
 
     def _in_turn(self, jobs: Sequence[Job], bar: tqdm) -> Iterator[Work | UserError]:
         for job, work in zip(jobs, map_ahead(self._read, jobs, 1), strict=True):

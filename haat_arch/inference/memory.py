@@ -1,4 +1,4 @@
-"""How much memory a network needs for a picture, and so how large a tile can be."""
+"""How much memory a network needs for a picture, and so how large and how many its tiles can be."""
 
 from __future__ import annotations
 
@@ -15,27 +15,46 @@ from torch.utils._pytree import tree_leaves
 from .. import haat_arch as arch
 from . import tiles
 
-# Pixels of a tile on a CPU. With a fixed size, the picture does not depend on the machine's memory.
-CPU_TILE = 640_000
+# Pixels in work on a CPU. With a fixed number, the picture does not depend on the machine's memory.
+CPU_PIXELS = 640_000
+CPU_TILE_OVERLAPS = 16  # the most that a CPU's tile needs to be, for little work to be repeated
 WORKSPACE = 2**29  # bytes for one chunk's temporaries, whatever the size of the image
+MOST_AT_ONCE = 8  # beyond that, the threads wait for the interpreter
 PROBE_SIDE = 64
 STOCK_PARTS = {arch.HAAT, arch.SDRCB, arch.HGAB, arch.ChannelAttention, nn.ModuleList}
 
 _measured: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
 
 
-def fitting_tile(net: Any, shape: Sequence[int], free: int, most: float = math.inf) -> int | None:
-    """The largest tile of at `most` pixels that fits in `free` bytes; None if the image does."""
+def fitting_tile(net: Any, shape: Sequence[int], free: int, fixed: bool = False) -> int | None:
+    """The largest tile that fits in `free` bytes, or None if the image does.
+
+    With `fixed`, it also keeps to the CPU's limits.
+    """
     height, width = (tiles.round_up(length, net.window_size) for length in shape[:2])
     if height * width <= (2 * PROBE_SIDE) ** 2:
         return None
-    outputs = 8 * max(shape[2] - net.in_chans, 0) * net.upscale**2  # of the further bands
-    pixels = min(max(0.8 * free - WORKSPACE, 0) / (bytes_per_pixel(net) + outputs), most)
+    pixels = min(_fitting_pixels(net, shape, free), CPU_PIXELS if fixed else math.inf)
     if height * width <= pixels:
         return None
-    unit = tiles.alignment(net)
+    unit, overlap = tiles.alignment(net), tiles.overlap(net)
     side = int(max(math.sqrt(pixels), pixels / min(height, width)))
-    return max((side - tiles.round_up(tiles.OVERLAP, unit)) // unit, 2) * unit
+    tile = max((side - overlap) // unit, 2) * unit
+    return min(tile, CPU_TILE_OVERLAPS * overlap) if fixed else tile
+
+
+def tiles_at_once(net: Any, shape: Sequence[int], free: int, tile: int) -> int:
+    """How many tiles a CPU works on side by side, which keeps its cores busier than one does."""
+    if not is_stock(net):  # only our own network is known to be safe on several threads
+        return 1
+    area = math.prod(min(tile + tiles.overlap(net), length) for length in shape[:2])
+    room = int(min(_fitting_pixels(net, shape, free), CPU_PIXELS) // area)
+    return max(min(room, torch.get_num_threads(), MOST_AT_ONCE), 1)
+
+
+def _fitting_pixels(net: Any, shape: Sequence[int], free: int) -> float:
+    outputs = 8 * max(shape[2] - net.in_chans, 0) * net.upscale**2  # of the further bands
+    return max(0.8 * free - WORKSPACE, 0) / (bytes_per_pixel(net) + outputs)
 
 
 def is_stock(net: nn.Module) -> bool:

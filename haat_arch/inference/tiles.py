@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..errors import UserError
+from ..haat_arch import HAAT
 
-OVERLAP = 64  # input pixels
 LARGEST_ALIGNED_REGION = 256
 LARGEST_GROUP = 96**2  # pixels that attend to each other
 
@@ -40,13 +40,18 @@ def alignment(net: Any) -> int:
     return math.lcm(net.window_size, net.grid_region if has_regions else 1)
 
 
+def overlap(net: Any) -> int:
+    """Input pixels that neighbouring tiles share. A HAAT with small windows sees less far."""
+    is_short_sighted = isinstance(net, HAAT) and net.window_size <= 8
+    return round_up(32 if is_short_sighted else 64, alignment(net))
+
+
 def round_up(length: int, unit: int) -> int:
     return -(-length // unit) * unit
 
 
-def spans(length: int, tile: int, unit: int) -> list[Span]:
+def spans(length: int, tile: int, overlap: int) -> list[Span]:
     """Tiles `tile` apart, each running on into the next."""
-    overlap = round_up(OVERLAP, unit)
     starts = range(0, max(length - overlap, 1), tile)
     return [
         Span(

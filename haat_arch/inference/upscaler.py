@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 import cv2
@@ -14,8 +15,9 @@ from PIL import Image
 from torch import Tensor
 
 from ..data.picture import Levels, Picture
-from ..devices import free_memory, has_fast_bf16, tf32
+from ..devices import free_memory, has_fast_bf16, tf32, threads_shared_among
 from ..errors import UserError, is_out_of_memory
+from ..parallel import map_ahead
 from . import memory, tiles
 from .alpha import bleed
 
@@ -57,7 +59,7 @@ class Upscaler:
         self.net, self.precision, self.views = net, precision, 8 if self_ensemble else 1
         weight = next(net.parameters())
         self.device, self.dtype, self.unit = weight.device, weight.dtype, tiles.alignment(net)
-        self.most = memory.CPU_TILE if self.device == CPU and not whole else math.inf
+        self.fixed_tiles = self.device == CPU and not whole
         self.tile = None if tile is None else tiles.round_up(tile, self.unit)
 
     def picture(
@@ -119,17 +121,20 @@ class Upscaler:
         if size > free_memory(CPU) / 2:
             raise UserError(f"the result, {shape[1]}x{shape[0]}, does not fit in memory")
         free = free_memory(self.device) - (size if self.device == CPU else 0)
-        tile = self.tile or memory.fitting_tile(self.net, pixels.shape, free, self.most)
+        tile = self.tile or memory.fitting_tile(self.net, pixels.shape, free, self.fixed_tiles)
         tile = tile or max(height, width)
+        workers = (
+            memory.tiles_at_once(self.net, pixels.shape, free, tile) if self.fixed_tiles else 1
+        )
         out = np.empty(shape, dtype)
         while True:
             try:
-                self._fill(out, pixels, levels, tile, colour, listener)
+                self._fill(out, pixels, levels, tile, workers, colour, listener)
                 return out
             except (MemoryError, RuntimeError) as error:  # others may have taken memory meanwhile
                 if not is_out_of_memory(error):
                     raise
-                tile = tile // 2 // self.unit * self.unit
+                tile, workers = tile // 2 // self.unit * self.unit, 1
                 if self.tile or not tile:
                     raise UserError("out of memory; try a smaller --tile") from error
 
@@ -139,13 +144,13 @@ class Upscaler:
         pixels: np.ndarray,
         levels: Levels,
         tile: int,
+        workers: int,
         colour: bool,
         listener: Listener,
     ) -> None:
         net, scale = self.net, self.net.upscale
-        boxes = list(
-            itertools.product(*(tiles.spans(n, tile, self.unit) for n in pixels.shape[:2]))
-        )
+        spans = [tiles.spans(length, tile, tiles.overlap(net)) for length in pixels.shape[:2]]
+        boxes = list(itertools.product(*spans))
         if len(boxes) > 1:
             listener.tiled(len(boxes), tile)
         stages = list(getattr(net, "groups", [net]))
@@ -154,24 +159,38 @@ class Upscaler:
         def report(*_: object) -> None:
             listener.advanced(1 / (calls * len(stages)))
 
-        with ExitStack() as stack, torch.no_grad(), tf32(False):
+        def enlarged(box: Sequence[tiles.Span]) -> np.ndarray:
+            rows, columns = box
+            piece = levels.to_unit(pixels[rows.start : rows.stop, columns.start : columns.stop])
+            return self._run(piece, colour, self._wants_bf16(out.dtype))
+
+        with ExitStack() as stack, tf32(False):
             stack.callback(net.train, net.training)
             net.eval()
-            if self._wants_bf16(out.dtype):
-                stack.enter_context(torch.autocast(self.device.type, torch.bfloat16))
             if listener is not SILENT:
                 for stage in stages:
                     stack.enter_context(stage.register_forward_hook(report))
-            for rows, columns in boxes:
-                piece = levels.to_unit(pixels[rows.start : rows.stop, columns.start : columns.stop])
-                x = torch.from_numpy(piece).to(self.device, self.dtype).permute(2, 0, 1)
-                y = self._predict(x, colour)
-                if not y.sum().isfinite():
-                    raise UserError("the network's output is not finite")
+            results: Iterator[np.ndarray | UserError] = map(enlarged, boxes)
+            if min(workers, len(boxes)) > 1:
+                stack.enter_context(threads_shared_among(min(workers, len(boxes))))
+                results = stack.enter_context(closing(map_ahead(enlarged, boxes, workers)))
+            for (rows, columns), new in zip(boxes, results, strict=True):
+                if isinstance(new, UserError):
+                    raise new
                 down, across = rows.weights(scale), columns.weights(scale)
-                new = y[:, : len(down), : len(across)].float().permute(1, 2, 0).cpu().numpy()
+                kept = np.s_[: len(down), : len(across)]
                 place = out[rows.start * scale :, columns.start * scale :]
-                _blend(place[: len(down), : len(across)], new, down, across, levels)
+                _blend(place[kept], new[kept], down, across, levels)
+
+    @torch.no_grad()
+    def _run(self, piece: np.ndarray, colour: bool, bf16: bool) -> np.ndarray:
+        """[H, W, C] -> [H', W', C], both floats."""
+        x = torch.from_numpy(piece).to(self.device, self.dtype).permute(2, 0, 1)
+        with torch.autocast(self.device.type, torch.bfloat16) if bf16 else nullcontext():
+            y = self._predict(x, colour)
+        if not y.sum().isfinite():
+            raise UserError("the network's output is not finite")
+        return y.float().permute(1, 2, 0).cpu().numpy()
 
     def _wants_bf16(self, dtype: np.dtype) -> bool:
         if self.precision != "auto":

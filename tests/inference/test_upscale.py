@@ -70,7 +70,7 @@ def test_tiles_are_aligned_and_cover_everything(seed):
     pick = random.Random(seed)
     unit, length = pick.choice([4, 24, 64]), pick.randrange(1, 700)
     covered = np.zeros(length * 2)
-    for span in tiles.spans(length, unit * pick.randrange(1, 5), unit):
+    for span in tiles.spans(length, unit * pick.randrange(1, 5), tiles.round_up(32, unit)):
         weights = span.weights(2)
         place = covered[span.start * 2 :][: len(weights)]
         place += (1 - place) * weights
@@ -85,7 +85,7 @@ def test_tiles_equal_the_whole_where_the_network_is_local():
 
 
 def test_a_large_picture_gets_the_same_tiles_whatever_the_memory(monkeypatch):
-    monkeypatch.setattr(memory, "CPU_TILE", 150 * 150)
+    monkeypatch.setattr(memory, "CPU_PIXELS", 150 * 150)
     chosen = []
     for free, whole in (2**31, False), (2**36, False), (2**31, True):
         monkeypatch.setattr(upscaler, "free_memory", lambda _, free=free: free)
@@ -94,7 +94,44 @@ def test_a_large_picture_gets_the_same_tiles_whatever_the_memory(monkeypatch):
             Picture(photo(200, 200)), listener=notes
         )
         chosen.append(notes.tiles)
-    assert chosen == [[80], [80], []]
+    assert chosen == [[112], [112], []]
+
+
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_tiles_run_side_by_side_and_come_out_as_in_turn(precision, edited):
+    net, image, calls = small_net(), photo(76, 80), []
+    if edited:
+        net.groups[0].sdrcb.layers[4].mlp.act = torch.nn.Mish()
+    in_turn = upscale(image, net, tile=40, precision=precision)
+
+    def watch(*_):
+        state = torch.get_num_threads(), torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()
+        calls.append((threading.get_ident(), state))
+
+    net.register_forward_pre_hook(watch)
+    torch.set_num_threads(2)
+    try:
+        got = upscale(image, net, tile=40, precision=precision)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    states = [state for _, state in set(calls)]
+    bf16 = precision == "bf16"
+    assert states == ([(2, bf16, False)] if edited else [(1, bf16, False)] * 2)
+    assert np.abs(got.astype(int) - in_turn).max() <= 1
+
+
+def test_a_failed_tile_leaves_no_thread_behind():
+    net, running = small_net(), threading.active_count()
+    net.conv_first.bias.data[0] = torch.nan
+    torch.set_num_threads(2)
+    try:
+        with pytest.raises(UserError, match="not finite"):
+            upscale(photo(130, 130), net, tile=40)
+        assert (torch.get_num_threads(), threading.active_count()) == (2, running)
+    finally:
+        torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize(("ceiling", "precision"), [("AVX2", "fp32"), ("ALL", "bf16")])
@@ -134,7 +171,7 @@ def test_tiles_keep_within_the_free_memory(monkeypatch, edited):
     monkeypatch.setattr("haat_arch.haat_arch.chunk_size", lambda numbers, _: 2**13 // numbers + 1)
     monkeypatch.setattr(upscaler, "free_memory", lambda _: room * (1 + 2 * edited))
     upscaler.Upscaler(net).picture(Picture(photo(200, 200)), listener=notes)
-    side = notes.tiles[0] + tiles.OVERLAP
+    side = notes.tiles[0] + tiles.overlap(net)
     assert notes.done == pytest.approx(1) and len(notes.tiles) == 1
     assert memory.peak_bytes(net, side, side) < room * (1 + 2 * edited) * 1.5
 
