@@ -36,8 +36,8 @@ from torch.utils.checkpoint import checkpoint
 SCALES = (1, 2, 3, 4, 8)
 BRANCHES = ("window", "shifted", "grid", "channel")
 DIV2K_MEAN = (0.4488, 0.4371, 0.4040)
-FORMAT_VERSION = 1
-SAVED_SETTINGS = ("grid_interval", "grid_region", "img_range", "bicubic_skip")  # no shape has them
+FORMAT_VERSION = 2
+SAVED_SETTINGS = ("grid_interval", "grid_region", "img_range", "bicubic_skip", "repeat_edges")
 
 
 # The network
@@ -67,6 +67,7 @@ class HAAT(nn.Module):
         branches: The HGAB's branches: any of "window", "shifted", "grid" and "channel".
         upsampler: "pixelshuffle", or "pixelshuffledirect" for one convolution and one shuffle.
         bicubic_skip: Predict the difference from bicubic interpolation, starting at zero.
+        repeat_edges: Convolutions pad with the edge, and not zeros, so flat colours stay flat.
         init: The starting weights: "drct", or "local", with which small networks learn sooner.
     """
 
@@ -96,6 +97,7 @@ class HAAT(nn.Module):
         branches: Sequence[str] = BRANCHES,
         upsampler: str = "pixelshuffle",
         bicubic_skip: bool = False,
+        repeat_edges: bool = False,
         init: str = "drct",
     ) -> None:
         super().__init__()
@@ -105,14 +107,15 @@ class HAAT(nn.Module):
         self.window_size, self.growth = window_size, growth
         self.grid_interval, self.grid_region = grid_interval, grid_region
         self.img_range, self.bicubic_skip = img_range, bicubic_skip
-        self.use_checkpoint = use_checkpoint
+        self.use_checkpoint, self.repeat_edges = use_checkpoint, repeat_edges
 
         require_counts(upscale=upscale, in_chans=in_chans, embed_dim=embed_dim, growth=growth)
         require_counts(num_groups=num_groups, num_heads=num_heads, window_size=window_size)
         require_counts(grid_interval=grid_interval, grid_region=grid_region, grid_heads=grid_heads)
         require_counts(window_heads=window_heads, squeeze_factor=squeeze_factor)
         require_numbers(mlp_ratio=mlp_ratio, drop_path_rate=drop_path_rate, img_range=img_range)
-        require_flags(use_checkpoint=use_checkpoint, hgab=hgab, bicubic_skip=bicubic_skip)
+        require_flags(use_checkpoint=use_checkpoint, hgab=hgab)
+        require_flags(bicubic_skip=bicubic_skip, repeat_edges=repeat_edges)
         require(scale in (None, upscale), f"equal to upscale ({upscale})", scale=scale)
         require(window_size % 2 == 0, "even, to shift by half", window_size=window_size)
         require(0 <= drop_path_rate < 1, "in [0, 1)", drop_path_rate=drop_path_rate)
@@ -145,6 +148,10 @@ class HAAT(nn.Module):
         self.conv_body = conv3x3(embed_dim, embed_dim)
         self.upsampler = make_upsampler(upsampler, embed_dim, in_chans, upscale)
 
+        if repeat_edges:
+            for layer in self.modules():
+                if isinstance(layer, nn.Conv2d):
+                    layer.padding_mode = "replicate"
         if bicubic_skip:
             _, conv_last = self.outer_layers()
             for parameter in conv_last.parameters():
@@ -191,7 +198,7 @@ class HAAT(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         """Adopt nothing, as the constructor wins, but point out weights that will not suit."""
-        for name, saved in zip(SAVED_SETTINGS, state.tolist()[1:], strict=False):
+        for name, saved in zip(SAVED_SETTINGS, saved_values(state), strict=False):
             own = getattr(self, name)
             if name != "grid_region" and not math.isclose(saved, own, rel_tol=1e-2):
                 message = f"weights for {name}={saved:g} loaded into {name}={own}"
@@ -652,6 +659,14 @@ def require_flags(**settings: Any) -> None:
         require(isinstance(value, bool), "true or false", **{name: value})
 
 
+def saved_values(extra_state: Tensor) -> list[float]:
+    """The values of SAVED_SETTINGS, and any that follow. Format 1 has no `repeat_edges`."""
+    values = extra_state.flatten().tolist()
+    if values[:1] == [1]:
+        values.insert(5, 0.0)
+    return values[1:]
+
+
 def without_fp16(x: Tensor) -> contextlib.AbstractContextManager:
     """Turn a GPU's fp16 autocast into bf16, or into fp32 if it has none.
 
@@ -733,7 +748,7 @@ def reach(layer: nn.Module) -> int | None:
             return None
         if isinstance(part, nn.Conv2d):
             half = part.dilation[0] * (part.kernel_size[0] - 1) / 2
-            if part.stride[0] != 1 or part.padding[0] != half or part.padding_mode != "zeros":
+            if part.stride[0] != 1 or part.padding[0] != half or part.padding_mode == "circular":
                 return None
             rows += int(half)
     return rows

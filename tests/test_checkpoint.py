@@ -32,6 +32,7 @@ def test_any_network_is_rebuilt_from_its_state_dict(seed):
         branches=[name for name in BRANCHES if pick([True, False])],
         upsampler=pick(["pixelshuffle", "pixelshuffledirect"]),
         bicubic_skip=pick([True, False]),
+        repeat_edges=pick([True, False]),
     )
     torch.save({"params": net.state_dict()}, "a.pth")
     again, x = load("a.pth"), torch.rand(1, net.in_chans, 9, 13)
@@ -88,9 +89,24 @@ def test_a_checkpoint_is_four_bytes_a_parameter():
 def test_the_constructor_wins():
     state, net = small_net().state_dict(), small_net(grid_region=16)
     net.load_state_dict(state)
-    assert net.bfloat16().state_dict()["_extra_state"].tolist() == [1, 2, 16, 1, 0]
+    assert net.bfloat16().state_dict()["_extra_state"].tolist() == [2, 2, 16, 1, 0, 0]
     with pytest.warns(UserWarning, match="bicubic_skip"):
         small_net(bicubic_skip=True).load_state_dict(state)
+
+
+def test_format_1_pads_with_zeros_and_keeps_its_mark():
+    net, x = small_net(bicubic_skip=True), torch.rand(1, 3, 9, 8)
+    state = net.state_dict() | {"_extra_state": torch.tensor([1.0, 2, 8, 1, 1])}
+    torch.save(state, "a.pth")
+    assert torch.equal(load("a.pth")(x), net(x))
+    with pytest.raises(UserError, match="repeat_edges"):
+        load("a.pth", repeat_edges=True)
+    with pytest.warns(UserWarning, match="repeat_edges"):
+        small_net(bicubic_skip=True, repeat_edges=True).load_state_dict(state)
+
+    torch.save(state | {"_extra_state": torch.tensor([1.0, 2, 8, 1, 1, 1])}, "other_class.pth")
+    with pytest.raises(UserError, match="--import"):
+        load("other_class.pth")
 
 
 def test_overrides():
@@ -115,7 +131,9 @@ class RunsCode:
         (lambda s: {k: v for k, v in s.items() if k != "conv_body.bias"}, "conv_body.bias"),
         (lambda s: s | {"extra": torch.ones(1)}, "extra has no place"),
         (lambda s: s | {"conv_body.bias": s["conv_body.bias"] / 0}, "not finite"),
-        (lambda s: s | {"_extra_state": torch.tensor([2.0])}, "later release"),
+        (lambda s: s | {"_extra_state": torch.tensor([3.0])}, "later release"),
+        (lambda s: s | {"_extra_state": torch.tensor([2.0, 2, 8, 1, 0])}, "damaged"),
+        (lambda s: s | {"_extra_state": torch.tensor([1.0, 2, 8, 1])}, "damaged"),
         (lambda s: s | {"conv_first.weight": torch.ones(1).expand(40_000, 3, 3, 3)}, "no valid"),
     ],
 )

@@ -27,14 +27,12 @@ def fit_weights(
     """Load the weights whose names and shapes match. With `strict`, all of them have to.
 
     Even then, HGABs may be new, as they start as the identity. With `rescale`, so may the layers
-    that differ between scales.
+    that differ between scales, and as training must follow, `repeat_edges` may change.
     """
     own, state, source = net.state_dict(), dict(weights.state), weights.source
     if not is_drct(own):
         state = from_drct(state)
-    conflicts = _conflicting_settings(state, own, source)
-    if is_drct(weights.state) and saved_settings(own, source).get("bicubic_skip"):
-        conflicts.append("the weights have bicubic_skip=False, the network True")
+    conflicts = _conflicting_settings(weights, own, rescale)
 
     may_be_new = set()
     if not any(".hgab." in key for key in state):
@@ -61,12 +59,14 @@ def fit_weights(
     return Fit(list(loaded), new, unused, conflicts)
 
 
-def _conflicting_settings(state: State, own: State, source: str) -> list[str]:
+def _conflicting_settings(weights: Weights, own: State, rescale: bool) -> list[str]:
     if "conv_first.weight" not in own:  # then any extra state is another network's
         return []
-    theirs, ours = saved_settings(state, source), saved_settings(own, "the network")
-    free = set(FREE_SETTINGS)
-    if not all(any(".grid_msa." in key for key in keys) for keys in (state, own)):
+    theirs, ours = saved_settings(weights.state, weights.source), saved_settings(own, "the network")
+    if is_drct(weights.state):
+        theirs = {"bicubic_skip": False, "repeat_edges": False}
+    free = {*FREE_SETTINGS, "repeat_edges"} if rescale else set(FREE_SETTINGS)
+    if not all(any(".grid_msa." in key for key in keys) for keys in (weights.state, own)):
         free.add("grid_interval")
     return [
         f"the weights have {name}={theirs[name]}, the network {value}"
@@ -105,7 +105,7 @@ def _explain(misfits: list[str], state: State, own: State, rescale: bool) -> str
             theirs, ours = read_settings(state, ""), read_settings(own, "")
             harmless = {*FREE_SETTINGS, "grid_interval"}
             if rescale:
-                harmless.add("upscale")
+                harmless |= {"upscale", "repeat_edges"}
             if not theirs["hgab"]:
                 harmless.add("hgab")
             for name, value in theirs.items():

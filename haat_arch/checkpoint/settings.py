@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import UserError, first_line
-from ..haat_arch import BRANCHES, FORMAT_VERSION, HAAT, SAVED_SETTINGS
+from ..haat_arch import BRANCHES, FORMAT_VERSION, HAAT, SAVED_SETTINGS, saved_values
 from .weights import SETTINGS_KEY, State
 
 FREE_SETTINGS = ("grid_region", "drop_path_rate", "use_checkpoint", "init")  # suit any weights
@@ -25,13 +25,14 @@ def saved_settings(state: State, source: str) -> dict[str, Any]:
     """The settings that no shape reveals, if the state dict has them."""
     if SETTINGS_KEY not in state:
         return {}
-    values = state[SETTINGS_KEY].flatten().tolist()
-    if values and values[0] > FORMAT_VERSION:
-        raise UserError(f"{source}: format {values[0]:g} is from a later release; upgrade haat")
-    if len(values) <= len(SAVED_SETTINGS) or not all(map(math.isfinite, values)):
+    numbers = state[SETTINGS_KEY].flatten().tolist()
+    if numbers and numbers[0] > FORMAT_VERSION:
+        raise UserError(f"{source}: format {numbers[0]:g} is from a later release; upgrade haat")
+    values = saved_values(state[SETTINGS_KEY])
+    if len(values) < len(SAVED_SETTINGS) or not all(map(math.isfinite, numbers)):
         raise UserError(f"{source}: {SETTINGS_KEY} is damaged")
-    interval, region, img_range, skip = values[1:5]
-    saved = round(interval), round(region), float(f"{img_range:.7g}"), skip > 0.5
+    interval, region, img_range, skip, repeat = values[:5]
+    saved = round(interval), round(region), float(f"{img_range:.7g}"), skip > 0.5, repeat > 0.5
     return dict(zip(SAVED_SETTINGS, saved, strict=True))
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..haat_arch import SAVED_SETTINGS
+from ..haat_arch import SAVED_SETTINGS, saved_values
 from .blueprint import Blueprint
 from .files import PathLike, read_file
 
@@ -68,7 +68,7 @@ def checkpoint_of(nets: Mapping[str, nn.Module], blueprint: Blueprint | None) ->
 
 
 def is_marked(state: State) -> bool:
-    return SETTINGS_KEY in state and state[SETTINGS_KEY].numel() > 1 + len(SAVED_SETTINGS)
+    return SETTINGS_KEY in state and len(saved_values(state[SETTINGS_KEY])) > len(SAVED_SETTINGS)
 
 
 def _is_state(value: Any) -> bool:

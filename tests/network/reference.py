@@ -24,7 +24,10 @@ class Reference:
 
     def conv(self, name, x):
         weight, bias = self.w[f"{name}.weight"], self.w[f"{name}.bias"]
-        return F.conv2d(x.permute(2, 0, 1), weight, bias, padding=1).permute(1, 2, 0)
+        mode = "replicate" if self.s.get("repeat_edges") else "constant"
+        return F.conv2d(F.pad(x.permute(2, 0, 1), (1, 1, 1, 1), mode), weight, bias).permute(
+            1, 2, 0
+        )
 
     def mlp(self, name, x):
         h = self.linear(f"{name}.fc1", x)

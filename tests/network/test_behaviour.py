@@ -134,6 +134,7 @@ CHANGES = {
     "branches": ["grid"],
     "upsampler": "pixelshuffledirect",
     "bicubic_skip": True,
+    "repeat_edges": True,
     "init": "local",
 }
 

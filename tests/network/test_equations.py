@@ -50,6 +50,7 @@ def test_random_settings_and_sizes(seed):
         "branches": [name for name in arch.BRANCHES if pick([True, True, False])],
         "upsampler": pick(["pixelshuffle", "pixelshuffledirect"]),
         "bicubic_skip": pick([True, False]),
+        "repeat_edges": seed % 2 == 1,
     }
     net = small_net(seed, **settings).double()
     x = torch.rand(pick([1, 3]), net.in_chans, pick(range(1, 15)), pick(range(1, 15))).double()
@@ -57,11 +58,13 @@ def test_random_settings_and_sizes(seed):
         assert_close(net(x), expected(net, settings, x), atol=1e-9, rtol=0)
 
 
+@pytest.mark.parametrize("repeat_edges", [False, True])
 @pytest.mark.parametrize("scale", arch.SCALES)
-def test_chunks_and_strips_are_exact(scale, smallest_chunks):
-    net, x = small_net(upscale=scale).double(), torch.rand(2, 3, 67, 9).double()
+def test_chunks_and_strips_are_exact(scale, repeat_edges, smallest_chunks):
+    settings = {"upscale": scale, "repeat_edges": repeat_edges}
+    net, x = small_net(**settings).double(), torch.rand(2, 3, 67, 9).double()
     with torch.no_grad():
-        assert_close(net(x), expected(net, {"upscale": scale}, x), atol=1e-10, rtol=0)
+        assert_close(net(x), expected(net, settings, x), atol=1e-10, rtol=0)
 
 
 def test_real_chunk_sizes_and_convolutions_give_the_plain_result(monkeypatch):
