@@ -18,7 +18,6 @@ from haat_arch import load, upscale
 from haat_arch.data.bicubic import crop_to_multiple, shrink
 from haat_arch.data.listing import find_images
 from haat_arch.data.picture import BYTE
-from haat_arch.inference.scoring import score
 
 from .common import header, row
 
@@ -63,6 +62,13 @@ def unseen_damage(high: np.ndarray, scale: int) -> Iterator[tuple[str, np.ndarra
     yield "OpenCV's `INTER_NEAREST`", cv2.resize(high, size, interpolation=cv2.INTER_NEAREST)
 
 
+def psnr_y(output: np.ndarray, original: np.ndarray, scale: int) -> float:
+    from basicsr.metrics import calculate_psnr
+
+    images = BYTE.for_metrics(output), BYTE.for_metrics(original)
+    return calculate_psnr(*images, scale, test_y_channel=True)
+
+
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="HR images")
@@ -77,7 +83,7 @@ def main() -> None:
         for label, low in reductions(high, scale):
             bicubic = Image.fromarray(low).resize(high.shape[1::-1], Image.Resampling.BICUBIC)
             outputs = [np.asarray(bicubic), *(upscale(low, net) for net in nets)]
-            psnrs = [score(output, high, BYTE, scale)["psnr_y"] for output in outputs]
+            psnrs = [psnr_y(output, high, scale) for output in outputs]
             scores.setdefault(label, []).append(psnrs)
     header("LR made by", "Bicubic", *args.models)
     for label, images in scores.items():

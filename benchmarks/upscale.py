@@ -73,7 +73,7 @@ def time_drct(home: Path, count: int) -> None:
 
 def main() -> None:
     parser = ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="tiny-x4", help="a bundled name or an absolute path")
+    parser.add_argument("--model", default="photo-x4", help="a bundled name or an absolute path")
     args = parser.parse_args()
     print(machine("cuda" if torch.cuda.is_available() else "cpu"))
     with tempfile.TemporaryDirectory() as home:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from haat_arch.checkpoint.files import BUNDLED
 from haat_arch.inference.info import Cost
 from tests.helpers import ROOT, python, read_rgb, small_net
 
@@ -53,7 +54,7 @@ def test_init_from_a_wheel_keeps_the_users_edits():
     assert sorted(os.listdir("work/options")) == sorted(os.listdir(ROOT / "options"))
     assert Path("work/options/train_HAAT_SRx4.yml").read_text() == "mine"
     assert Path("work/datasets/README.md").exists() and Path("site/haat_arch/demo.yml").exists()
-    assert len(list(Path("site/haat_arch/weights").glob("*.safetensors"))) == 3
+    assert {path.stem for path in Path("site/haat_arch/weights").iterdir()} == set(BUNDLED)
 
 
 def test_a_short_demo_beats_bicubic_and_spares_other_files(haat):

@@ -21,7 +21,7 @@ from ..files import atomic_write
 
 PathLike = str | os.PathLike[str]
 
-BUNDLED = ("tiny-x2", "tiny-x3", "tiny-x4")
+BUNDLED = ("photo-x2", "photo-x4", "tiny-x2", "tiny-x3", "tiny-x4")
 
 
 def locate(name: PathLike) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import __version__
 
-MODEL = "a checkpoint, or tiny-x2, tiny-x3 or tiny-x4"
+MODEL = "a checkpoint, or photo-x2, photo-x4, tiny-x2, tiny-x3 or tiny-x4"
 SCALES = (1, 2, 3, 4, 8)
 
 
@@ -136,7 +136,7 @@ def _add_upscale(commands: Any) -> None:
     add = _command(commands, "upscale", "enlarge pictures")
     add("inputs", metavar="INPUT", type=Path, nargs="+", help="pictures and folders")
     add("-o", "--out", help="a folder, or a file name for one picture (upscaled/)")
-    add("--model", help=f"{MODEL} (tiny-x4)")
+    add("--model", help=f"{MODEL} (photo-x4; photo-x2 up to --scale 2)")
     add("--scale", type=_number, help="any factor above 1 (the model's)")
     _add_peak(add)
     add(

@@ -33,7 +33,7 @@ def upscale(
 
     Args:
         array: Integers or floats: grey or RGB, with or without alpha, or five or more bands.
-        model: A network, a checkpoint or a bundled name. By default, the bundled one for `scale`.
+        model: A network, a checkpoint or a bundled name. By default, photo-x4 or photo-x2.
         scale: The model's, or 4. Any other factor above 1 is reached by reducing a larger one.
         tile: Distance between tiles. By default, it follows from the picture's size and the memory.
         device: By default a network's own, and for a checkpoint a GPU if there is one.
@@ -61,8 +61,8 @@ def upscale(
 
 
 def default_model(scale: float | None) -> str:
-    """The bundled network of that scale, or else of the next larger one."""
-    return f"tiny-x{next((n for n in (2, 3) if scale and scale <= n), 4)}"
+    """The bundled network for everyday pictures of that scale, or else of the next larger one."""
+    return "photo-x2" if scale and scale <= 2 else "photo-x4"
 
 
 @functools.cache

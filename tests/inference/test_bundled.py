@@ -6,7 +6,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from skimage import data
 
+from benchmarks.damaged import usual_damage
 from haat_arch import load, upscale
 from haat_arch.checkpoint.files import BUNDLED, locate
 from haat_arch.data.bicubic import shrink
@@ -15,6 +17,8 @@ from haat_arch.inference.scoring import bicubic
 from tests.helpers import photo, psnr, read_rgb, write_rgb
 
 PINNED = {
+    "photo-x2": [0.12977, 0.59274, 0.58396, 0.25595],
+    "photo-x4": [0.60433, 0.42558, 0.63956, 0.23756],
     "tiny-x2": [0.06472, 0.66581, 0.75573, 0.33986],
     "tiny-x3": [0.78997, -0.09461, 0.16129, 0.33798],
     "tiny-x4": [0.60981, 0.53213, 0.73072, 0.34589],
@@ -40,6 +44,30 @@ def test_the_default_beats_bicubic(haat, scale):
     assert psnr(read_rgb("upscaled/a.png"), original) > baseline + 1
 
 
+@pytest.mark.parametrize("scale", [2, 4])
+def test_the_default_does_no_harm(scale):
+    original = data.astronaut()[40:, 130:][: 48 * scale, : 48 * scale].copy()
+    for label, small in usual_damage(original, scale):
+        baseline = psnr(bicubic(small, BYTE, scale, original.dtype), original)
+        assert psnr(upscale(small, scale=scale), original) > baseline, label
+
+
+@pytest.mark.parametrize("scale", [2, 4])
+def test_the_default_keeps_flat_colours_up_to_the_border(scale):
+    colours = [(0, 0, 0), (255, 255, 255), *np.random.default_rng(0).integers(0, 256, (8, 3))]
+    for colour in colours:
+        got = upscale(np.full((11, 21, 3), colour, np.uint8), scale=scale)
+        assert np.abs(got.astype(int) - colour).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("scale", "name"), [(None, "photo-x4"), (1.5, "photo-x2"), (3, "photo-x4")]
+)
+def test_which_network_is_the_default(scale, name):
+    image = photo(9, 9)
+    assert np.array_equal(upscale(image, scale=scale), upscale(image, name, scale=scale))
+
+
 @pytest.mark.parametrize(("how", "cost"), [({"tile": 32}, 0.02), ({"precision": "bf16"}, 0.01)])
 def test_tiles_and_bf16_cost_next_to_nothing(how, cost):
     original = photo(512, 512)
@@ -51,10 +79,10 @@ def test_tiles_and_bf16_cost_next_to_nothing(how, cost):
 
 
 def test_onnx(haat):
-    haat("convert", "tiny-x4", "a.onnx")
-    haat("convert", "tiny-x4", "a.onnx", fails="pass --overwrite")
+    haat("convert", "photo-x4", "a.onnx")
+    haat("convert", "photo-x4", "a.onnx", fails="pass --overwrite")
     session = onnxruntime.InferenceSession("a.onnx", providers=["CPUExecutionProvider"])
     assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
     x = torch.tensor(np.stack([photo(45, 70, seed) for seed in range(2)])).permute(0, 3, 1, 2) / 255
     got = session.run(None, {"input": x.numpy()})[0]
-    torch.testing.assert_close(torch.from_numpy(got), load("tiny-x4")(x), atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.from_numpy(got), load("photo-x4")(x), atol=1e-4, rtol=0)

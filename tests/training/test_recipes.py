@@ -9,6 +9,7 @@ import torch
 import yaml
 
 from haat_arch import HAAT
+from haat_arch.checkpoint.files import BUNDLED
 from haat_arch.data.prepare import prepare_test, prepare_train
 from haat_arch.errors import UserError
 from haat_arch.option_file import read_options
@@ -32,7 +33,7 @@ def options(name):
 def datasets(tmp_path_factory):
     root = tmp_path_factory.mktemp("datasets")
     write_rgb(root / "photos" / "a.png", photo())
-    for name in "DF2K", "mixed":
+    for name in "DF2K", "mixed", "photo":
         prepare_train([root / "photos"], root / name)
     for name in "Set5", "Set14", "Urban100", "held":
         prepare_test(root / "photos", root / name)
@@ -43,13 +44,15 @@ def datasets(tmp_path_factory):
 def test_every_recipe_runs(haat, datasets, name):
     shutil.copytree(datasets, "datasets")  # a process can open an LMDB only once
     opt, command = options(name), name.split("_")[0]
-    if start := opt["path"]["pretrain_network_g"]:
+    start = opt["path"]["pretrain_network_g"]
+    if start and start not in BUNDLED:
         Path(start).parent.mkdir(parents=True)
         source = options(start.split("/")[1]) if "DRCT" not in start else None
         settings = source and {k: v for k, v in source["network_g"].items() if k != "type"}
         net = HAAT(**settings | REDUCED) if source else small_drct(4, groups=1)
         torch.save({"params_ema": net.state_dict()}, start)
-    overrides = [f"network_g:{key}={value}" for key, value in REDUCED.items()]
+    reduced = {} if start in BUNDLED else REDUCED
+    overrides = [f"network_g:{key}={value}" for key, value in reduced.items()]
     if command == "train":
         overrides += ["train:total_iter=2", "logger:print_freq=1", "datasets:train:gt_size=24"]
         overrides.append("train:batch=4")
@@ -91,6 +94,8 @@ TINY_FINE_TUNED = {
     "restart_weights",
     "lr",
 }
+DAMAGED = {"type", "dataroot_gt", "dataroot_lq", "damage", "ema_decay", "repeat_edges"}
+PHOTO_X2 = {"gt_size", "pretrain_network_g", "total_iter", "periods"}
 ADVERSARIAL = {
     "model_type",
     "pretrain_network_g",
@@ -115,6 +120,8 @@ RELATIVES = {
     "train_Real_HAAT_GAN_SRx4": ("train_Real_HAAT_SRx4", ADVERSARIAL),
     "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
     "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
+    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED - {"gt_size"} | DAMAGED),
+    "train_photo_x2": ("train_photo_x4", BY_SCALE - {"dataroot_lq"} | PHOTO_X2),
     "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"batch_size_per_gpu"}),
 }
 
