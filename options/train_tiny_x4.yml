@@ -1,4 +1,4 @@
-# The bundled tiny-x4, on one device. docs/model-card.md gives the data.
+# The first stage of tiny-x4, on one device. docs/model-card.md gives the data.
 # Needs this package's `basicsr train`; stock BasicSR has no Muon.
 name: train_tiny_x4
 model_type: SRModel
@@ -47,7 +47,7 @@ path:
   pretrain_network_g: ~
 
 train:
-  total_iter: 144000
+  total_iter: 13000
   warmup_iter: 20
   ema_decay: 0.998
   optim_g:
@@ -59,8 +59,8 @@ train:
     weight_decay: 0.04
   scheduler:
     type: CosineAnnealingRestartLR
-    periods: [13000, 131000]
-    restart_weights: [1, 0.6]
+    periods: [13000]
+    restart_weights: [1]
     eta_min: !!float 2e-5
   pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
   bf16: auto

@@ -86,14 +86,8 @@ def differences(one, other):
 
 BY_SCALE = {"scale", "upscale", "dataroot_gt", "dataroot_lq", "crop_border"}
 FINE_TUNED = {"pretrain_network_g", "total_iter", "milestones", "lr"}
-TINY_FINE_TUNED = {
-    "gt_size",
-    "pretrain_network_g",
-    "total_iter",
-    "periods",
-    "restart_weights",
-    "lr",
-}
+TINY_FINE_TUNED = {"pretrain_network_g", "total_iter", "periods", "lr"}
+LONG = {"manual_seed", "batch", "weight_decay", "eta_min", "save_checkpoint_freq"}
 DAMAGED = {"type", "dataroot_gt", "dataroot_lq", "damage", "ema_decay", "repeat_edges"}
 PHOTO_X2 = {"gt_size", "pretrain_network_g", "total_iter", "periods"}
 ADVERSARIAL = {
@@ -118,9 +112,10 @@ RELATIVES = {
     "train_HAAT-L_SRx4": ("train_HAAT_SRx4", {"num_groups"}),
     "train_HAAT_SRx4_muon": ("train_HAAT_SRx4", {"type", "lr", "weight_decay", "betas"}),
     "train_Real_HAAT_GAN_SRx4": ("train_Real_HAAT_SRx4", ADVERSARIAL),
-    "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
-    "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED),
-    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED - {"gt_size"} | DAMAGED),
+    "train_tiny_x4_long": ("train_tiny_x4", TINY_FINE_TUNED | LONG),
+    "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
+    "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
+    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | DAMAGED),
     "train_photo_x2": ("train_photo_x4", BY_SCALE - {"dataroot_lq"} | PHOTO_X2),
     "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"batch_size_per_gpu"}),
 }
