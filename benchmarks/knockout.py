@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor, nn
 
 from haat_arch import load
+from haat_arch.checkpoint.blueprint import import_networks
 from haat_arch.inference.evaluate import Entrant, Evaluation
 from haat_arch.inference.report import lead_over
 from haat_arch.inference.upscaler import Upscaler
@@ -32,7 +33,9 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--import", dest="imports", action="append", default=[], metavar="FILE")
     args = parser.parse_args()
+    import_networks(args.imports)
     entrants = []
     for label in "whole", *PARTS:
         net = load(args.model)
