@@ -32,7 +32,8 @@ def fit_weights(
     own, state, source = net.state_dict(), dict(weights.state), weights.source
     if not is_drct(own):
         state = from_drct(state)
-    conflicts = _conflicting_settings(weights, own, rescale)
+    free = {*FREE_SETTINGS, "upscale", "repeat_edges"} if rescale else set(FREE_SETTINGS)
+    conflicts = _conflicting_settings(weights, own, free)
 
     may_be_new = set()
     if not any(".hgab." in key for key in state):
@@ -51,7 +52,7 @@ def fit_weights(
     if strict and conflicts:
         raise UserError(f"{source}: {conflicts[0]}")
     if misfits and (strict or not loaded):
-        raise UserError(f"{source}: {_explain(misfits, state, own, rescale)}")
+        raise UserError(f"{source}: {_explain(misfits, state, own, free)}")
     for key, value in loaded.items():
         if not value.isfinite().all():
             raise UserError(f"{source}: {key} is not finite")
@@ -59,15 +60,14 @@ def fit_weights(
     return Fit(list(loaded), new, unused, conflicts)
 
 
-def _conflicting_settings(weights: Weights, own: State, rescale: bool) -> list[str]:
+def _conflicting_settings(weights: Weights, own: State, free: set[str]) -> list[str]:
     if "conv_first.weight" not in own:  # then any extra state is another network's
         return []
     theirs, ours = saved_settings(weights.state, weights.source), saved_settings(own, "the network")
     if is_drct(weights.state):
         theirs = {"bicubic_skip": False, "repeat_edges": False}
-    free = {*FREE_SETTINGS, "repeat_edges"} if rescale else set(FREE_SETTINGS)
     if not all(any(".grid_msa." in key for key in keys) for keys in (weights.state, own)):
-        free.add("grid_interval")
+        free = free | {"grid_interval"}
     return [
         f"the weights have {name}={theirs[name]}, the network {value}"
         for name, value in ours.items()
@@ -98,14 +98,12 @@ def _with_upsampler_moved(state: State, own: State) -> State:
     return moved
 
 
-def _explain(misfits: list[str], state: State, own: State, rescale: bool) -> str:
+def _explain(misfits: list[str], state: State, own: State, free: set[str]) -> str:
     """The setting that differs if both are stock networks, and otherwise the first weight."""
     if is_haat(state) and is_haat(own):
         with contextlib.suppress(UserError):
             theirs, ours = read_settings(state, ""), read_settings(own, "")
-            harmless = {*FREE_SETTINGS, "grid_interval"}
-            if rescale:
-                harmless |= {"upscale", "repeat_edges"}
+            harmless = free | {"grid_interval"}
             if not theirs["hgab"]:
                 harmless.add("hgab")
             for name, value in theirs.items():
