@@ -44,7 +44,7 @@ network_g:
   init: local
 
 path:
-  pretrain_network_g: experiments/train_tiny_x4/models/net_g_best.pth
+  pretrain_network_g: tiny-x4
 
 train:
   total_iter: 20000
