@@ -55,6 +55,21 @@ def fill_masks(net: torch.nn.Module, size: Sequence[int]) -> None:
             module.calculate_mask(size)  # type: ignore[operator]
 
 
+def compile_peer(net: Any, cuda_graphs: bool) -> None:
+    """Whole on a CPU. On a GPU a group at a time, as ours is, or it would take many minutes.
+
+    The groups share their code only without stochastic depth, so there the peer is spared that.
+    """
+    if not net.conv_first.weight.is_cuda:
+        net.compile(dynamic=False)
+        return
+    for module in list(net.modules()):
+        if hasattr(module, "drop_path"):
+            module.drop_path = torch.nn.Identity()
+    for group in net.layers:
+        group.compile(dynamic=False, mode="reduce-overhead" if cuda_graphs else None)
+
+
 def isolated(function: Callable[..., dict], *arguments: Any) -> dict:
     """Call a function in a process of its own. Running out of memory gives an empty result."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

@@ -11,6 +11,7 @@ import json
 import sys
 import tempfile
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from haat_arch import haat_arch, kernels, tuning
 
 from .common import (
     PEERS,
+    compile_peer,
     fill_masks,
     header,
     isolated,
@@ -49,60 +51,75 @@ class Variant(NamedTuple):
         return ", ".join([self.name, *extras])
 
 
-def variants(device: str, compiled: bool) -> list[Variant]:
+def variants(device: str, compiled: bool, training: bool) -> list[Variant]:
+    """The first is the one that the others are compared with."""
     if device == "cpu":
         tuned = [Variant("HAAT", True), Variant("HAAT"), Variant("DRCT", True)]
+        if training:  # the stock peers train through BasicSR
+            return [variant for variant in tuned if variant.bf16]
         if compiled:
             tuned.append(Variant("DRCT", True, compiled=True))
         if compiled and importlib.util.find_spec("openvino"):
             tuned.append(Variant("DRCT", True, openvino=True))
         return [*tuned, *map(Variant, PEERS)]
-    tuned = [Variant("HAAT", True), Variant("HAAT", True, triton=True)]
-    tuned += [Variant(name, True) for name in PEERS]
-    again = [variant._replace(compiled=True) for variant in tuned] if compiled else []
-    if compiled:
-        again.insert(1, Variant("HAAT", True, compiled=True, cuda_graphs=True))
-    return [*tuned, *again, Variant("DRCT")]
+    eager = [Variant("HAAT", True), Variant("HAAT", True, triton=True), Variant("DRCT", True)]
+    tuned = [variant._replace(compiled=True) for variant in eager if compiled]
+    tuned += [variant._replace(cuda_graphs=True) for variant in tuned if training]
+    return [*eager, *tuned, Variant("HAT", True), Variant("DRCT")]
 
 
 def measure(variant: Variant, device: str, shape: tuple[int, int, int], training: bool) -> dict:
-    """Time a forward pass, or a whole step of Adam on an L1 loss."""
     if device == "cpu" and (variant.bf16 or variant.name == "HAAT"):
         from haat_arch.devices import keep_freed_memory
 
         keep_freed_memory()  # as our commands do
+    if variant.openvino:
+        return measure_openvino(*network_and_input(variant, device, shape))
+    first, seconds = timed(make_call(variant, device, shape, training), repeat=variant.compiled)
+    return {"seconds": seconds, "first": first, "bytes": peak_bytes(device)}
+
+
+def network_and_input(
+    variant: Variant, device: str, shape: tuple[int, int, int]
+) -> tuple[torch.nn.Module, torch.Tensor]:
     batch, height, width = shape
-    net = network(variant.name, cache_masks=variant.bf16).to(device).train(training)
-    if variant.triton:
-        kernels.enable(net)
+    net = network(variant.name, cache_masks=variant.bf16).to(device).eval()
     x = torch.rand(batch, 3, height, width, device=device)
     if variant.name in PEERS:  # they take only multiples of the window
         x = F.pad(x, (0, -width % 16, 0, -height % 16), "reflect")
-    torch.backends.cudnn.benchmark = True
-    cast = torch.autocast(device, torch.bfloat16, enabled=variant.bf16)
     if variant.name in PEERS and variant.bf16:
         fill_masks(net, x.shape[2:])
-    if variant.openvino:
-        return measure_openvino(net, x)
+    return net, x
+
+
+def make_call(
+    variant: Variant, device: str, shape: tuple[int, int, int], training: bool
+) -> Callable[[], None]:
+    """A forward pass, or a whole step of Adam on an L1 loss."""
+    net, x = network_and_input(variant, device, shape)
+    net.train(training)
+    torch.backends.cudnn.benchmark = True
+    if variant.triton:
+        kernels.enable(net)
     if variant.name in PEERS and variant.compiled:
-        net.compile(dynamic=False)
+        compile_peer(net, variant.cuda_graphs)
     elif variant.compiled:
         tuning.compile_blocks(net, variant.cuda_graphs)
     if variant.name == "HAAT" and variant.bf16 and training:  # as the trainer does it
         tuning.use_bf16(net, x.device, cast_together=not variant.compiled)
-    forward = cast(net)
+    forward = torch.autocast(device, torch.bfloat16, enabled=variant.bf16)(net)
     optimizer = torch.optim.Adam(net.parameters(), 1e-5, fused=variant.bf16) if training else None
 
     def call() -> None:
+        if optimizer:
+            optimizer.zero_grad()
         with torch.set_grad_enabled(training):
             y = forward(x)
         if optimizer:
-            optimizer.zero_grad()
             (y.float() - 0.5).abs().mean().backward()
             optimizer.step()
 
-    first, seconds = timed(call, repeat=variant.compiled)
-    return {"seconds": seconds, "first": first, "bytes": peak_bytes(device)}
+    return call
 
 
 def measure_openvino(net: torch.nn.Module, x: torch.Tensor) -> dict:
@@ -143,28 +160,32 @@ def compare(job: str, results: dict[str, dict], flops: int, rates: dict[str, flo
     """Print rows, with ratios to the first, and the share of the matrix rate that HAAT reaches."""
     ours = next(iter(results.values()))
     for label, got in results.items():
-        if not (got and ours):
-            row(job, label, "out of memory", *[""] * 5)
+        if "seconds" not in got or "seconds" not in ours:
+            row(job, label, got.get("seconds", got.get("problem", "out of memory")), *[""] * 5)
             continue
         rate = rates["bf16" if "bf16" in label else "fp32"]
         share = f"{flops / rate / got['seconds']:.0%}" if label.startswith("HAAT") else ""
-        figures = f"{got['seconds']:.3f}", f"{got['seconds'] / ours['seconds']:.2f}"
+        figures = f"{got['seconds']:.3g}", f"{got['seconds'] / ours['seconds']:.2f}"
         memory = f"{got['bytes'] / 1e9:.2f}", f"{got['bytes'] / ours['bytes']:.1f}"
         is_compiled = "compiled" in label or "openvino" in label
         compiling = f"{got['first'] - got['seconds']:.0f}" if is_compiled else ""
         row(job, label, *figures, *memory, share, compiling)
 
 
-def run(args: Namespace) -> dict[str, dict[str, dict]]:
-    everything: dict[str, dict[str, dict]] = {}
-    rates = isolated(matrix_rates, device := args.device)
+def introduce(device: str, rates: dict[str, float]) -> None:
     print(machine(device))
     print("Matrix products:", ", ".join(f"{k} {v / 1e9:,.0f} GFLOP/s" for k, v in rates.items()))
     header("Job", "Network", "s", "x ours", "Peak GB", "x ours", "Of matrix rate", "Compile s")
+
+
+def run(args: Namespace) -> dict[str, dict[str, dict]]:
+    everything: dict[str, dict[str, dict]] = {}
+    rates = isolated(matrix_rates, device := args.device)
+    introduce(device, rates)
     for size in args.sizes:
         width, height = map(int, size.split("x"))
         everything[size] = results = {}
-        for variant in variants(device, args.compile):
+        for variant in variants(device, args.compile, training=False):
             is_lean = variant.name == "HAAT" or variant.compiled or variant.openvino
             if is_lean or width * height <= args.peer_pixels:
                 results[str(variant)] = isolated(
@@ -176,8 +197,7 @@ def run(args: Namespace) -> dict[str, dict[str, dict]]:
         job = f"step, batch {batch}"
         everything[job] = {
             str(variant): isolated(measure, variant, device, (batch, 64, 64), True)
-            for variant in variants(device, args.compile and device == "cuda")
-            if device == "cuda" or variant.bf16  # the rest follow below
+            for variant in variants(device, args.compile, training=True)
         }
         compare(job, everything[job], 3 * batch * our_flops(64, 64), rates)
         if args.basicsr and importlib.util.find_spec("basicsr"):

@@ -3,7 +3,7 @@ import os
 import sys
 
 os.environ["OMP_NUM_THREADS"] = "1"  # tests run side by side, and compare bits across processes
-os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # `make test-gpu` shows the GPU
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 
 import pytest
 import torch

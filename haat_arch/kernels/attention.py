@@ -13,7 +13,7 @@ from . import programs
 
 WIDEST_HEAD = 128
 LAUNCH = {"num_stages": 2}  # a third stage overflows the 99 KiB of shared memory on consumer cards
-BIAS_SPLITS = 16  # partial sums of the bias gradient, to fill the GPU
+BIAS_PROGRAMS = 2048  # the bias gradient is summed in enough parts to fill the GPU
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, windows: haat_arch.Windows) -> Tensor:
@@ -85,7 +85,7 @@ def backward(
     d_out = d_out.transpose(1, 2).contiguous().transpose(1, 2)
     shared += [d_out, log_sum, (d_out.float() * out).sum(-1).contiguous()]
     dq, dk, dv = _like(q), _like(q), _like(q)
-    splits = min(BIAS_SPLITS, windows)
+    splits = min(triton.cdiv(BIAS_PROGRAMS, heads * blocks**2), triton.cdiv(windows, 2))
     d_bias = bias.new_empty(splits, *bias.shape, dtype=torch.float32)
     with torch.cuda.device_of(q):
         programs.backward_kv[(windows * heads, blocks)](*shared, dk, dv, **fixed, **LAUNCH)

@@ -25,6 +25,10 @@ def find_optimizer(name: Any, where: str = "type") -> Callable[..., torch.optim.
         return from_torch[name]
     import timm.optim  # slow, so only when needed
 
+    from .muon import Muon
+
+    if str(name).lower() == "muon":
+        return Muon
     from_timm = timm.optim.list_optimizers(exclude_filters=["adahessian", "fused*", "bnb*"])
     if str(name).lower() not in from_timm:
         known = [*map(str, from_timm), *from_torch]

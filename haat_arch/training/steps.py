@@ -87,6 +87,8 @@ class OurStep:
                 share = torch.stack(list(losses.values())) / len(batches)
                 share.sum().backward()
             shares.append(share.detach())
+            if self.train.cuda_graphs and index == 0 and len(batches) > 1:
+                _copy_gradients(optimizer)  # the next replay overwrites a graph's outputs
 
         norm = clip(optimizer, self.train.grad_clip)
         values = model.run.world.average(torch.cat([torch.stack(shares).sum(0), norm[None]]))
@@ -120,6 +122,13 @@ class OurStep:
         if model.cri_perceptual:
             losses["l_percep"], losses["l_style"] = model.cri_perceptual(output, model.gt)
         return {name: loss for name, loss in losses.items() if loss is not None}
+
+
+def _copy_gradients(optimizer: Optimizer) -> None:
+    gradients = {p: p.grad for p in parameters(optimizer) if p.grad is not None}
+    copies = torch._foreach_mul(list(gradients.values()), 1)
+    for weight, copy in zip(gradients, copies, strict=True):
+        weight.grad = copy
 
 
 def reads_late(device: torch.device) -> bool:
