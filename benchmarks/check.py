@@ -128,6 +128,7 @@ def main(opt_in: bool) -> bool:
         cases = [
             ("plain", (1, 16, 16), lambda x: arch.square_windows(x, 16), 30),
             ("shifted", (1, 20, 20), lambda x: arch.square_windows(x, 10, shifted=True), 53),
+            ("small", (1, 16, 24), lambda x: arch.square_windows(x, 8, shifted=True), 12),
             ("many windows", (5, 4, 4), lambda x: arch.square_windows(x, 2, shifted=True), 8),
             ("grid", (1, 8, 14), lambda x: arch.grid_windows(x, 2, 10), 122),
         ]

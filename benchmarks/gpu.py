@@ -49,7 +49,7 @@ def main() -> int:
     for job, turns in jobs.items():
         results = {label: turn.take() for label, turn in turns.items()}
         compare(job, results, flops[job], rates)
-        failed |= any("FAILED" in got.get("problem", "") for got in results.values())
+        failed |= any(got.get("problem") == "FAILED" for got in results.values())
     return int(failed)
 
 

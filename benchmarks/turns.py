@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
@@ -19,37 +20,43 @@ class Turn:
     """Starts to prepare `make_call(*arguments)` at once. With `warm_up`, it is also called."""
 
     def __init__(self, make_call: Callable, *arguments: Any, warm_up: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pool = ProcessPoolExecutor(1, context)
-        self.ready = self.pool.submit(_prepare, make_call, arguments, warm_up)
+        self.job, self.is_late = (make_call, arguments, warm_up), False
+        self.start()
 
-    def take(self) -> dict:
-        """The figures, or a `problem`."""
-        try:
-            if not self.ready.done():
-                return {"problem": "out of time"}
-            first = self.ready.result()
-            return {"first": first} | self.pool.submit(_measure).result()
-        except torch.OutOfMemoryError:
-            return {"problem": "out of memory"}
-        except Exception as error:  # the other jobs still count
-            return {"problem": f"FAILED: {error!r:.300}"}
-        finally:
-            self.end()
+    def start(self) -> None:
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self.ready = self.pool.submit(_prepare, *self.job)
 
     def end(self) -> None:
         for process in (self.pool._processes or {}).values():
             process.kill()
         self.pool.shutdown()
 
+    def take(self) -> dict:
+        """The figures, or a `problem`."""
+        if self.is_late:
+            return {"problem": "out of time"}
+        try:
+            if isinstance(self.ready.exception(), torch.OutOfMemoryError):  # among the others
+                self.end()
+                self.start()
+            return {"first": self.ready.result()} | self.pool.submit(_measure).result()
+        except torch.OutOfMemoryError:
+            return {"problem": "out of memory"}
+        except Exception as error:  # the other jobs still count
+            traceback.print_exception(error)
+            return {"problem": "FAILED"}
+        finally:
+            self.end()
+
 
 def await_quiet(turns: Sequence[Turn], deadline: float) -> None:
     """Wait until nothing compiles. What still does at the deadline is ended."""
     wait([turn.ready for turn in turns], max(deadline - time.monotonic(), 0))
     for turn in turns:
-        if not turn.ready.done():
+        turn.is_late = not turn.ready.done()
+        if turn.is_late:
             turn.end()
-            turn.ready = type(turn.ready)()
 
 
 def _prepare(make_call: Callable, arguments: Sequence[Any], warm_up: bool) -> float:

@@ -24,6 +24,7 @@ ANTIALIASED = (
 )
 # These keep the centre to half an HR pixel. INTER_NEAREST shifts further, which no network can see.
 ALIASED = (cv2.INTER_LINEAR, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4, cv2.INTER_NEAREST_EXACT)
+CROPPED_LATER = 0.25  # of the compressed pictures
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ def _blurred(image: np.ndarray, scale: int) -> np.ndarray:
 
 
 def _sharpened(image: np.ndarray) -> np.ndarray:
-    mask = ImageFilter.UnsharpMask(random.uniform(0.5, 1.5), random.randint(30, 120), threshold=0)
+    mask = ImageFilter.UnsharpMask(random.uniform(0.5, 2), random.randint(30, 150), threshold=0)
     return np.asarray(Image.fromarray(image).filter(mask))
 
 
@@ -94,6 +95,8 @@ def _noisy(image: np.ndarray) -> np.ndarray:
 
 
 def _compressed(image: np.ndarray, form: str, **options: int) -> np.ndarray:
-    buffer = io.BytesIO()
-    Image.fromarray(image).save(buffer, form, **options)
-    return np.asarray(Image.open(buffer).convert("RGB"))
+    """The codec's blocks start at the corner, unless the picture was cropped afterwards."""
+    top, left = np.random.randint(0, 16, 2) if random.random() < CROPPED_LATER else (0, 0)
+    padded, buffer = cv2.copyMakeBorder(image, top, 0, left, 0, cv2.BORDER_REFLECT), io.BytesIO()
+    Image.fromarray(padded).save(buffer, form, **options)
+    return np.asarray(Image.open(buffer).convert("RGB"))[top:, left:]

@@ -83,16 +83,18 @@ def backward(
     shared, fixed, blocks = _arguments(q, k, v, bias, pieces, penalty)
     windows, heads = q.shape[:2]
     d_out = d_out.transpose(1, 2).contiguous().transpose(1, 2)
-    shared += [d_out, log_sum, (d_out.float() * out).sum(-1).contiguous()]
     dq, dk, dv = _like(q), _like(q), _like(q)
     splits = min(triton.cdiv(BIAS_PROGRAMS, heads * blocks**2), triton.cdiv(windows, 2))
     d_bias = bias.new_empty(splits, *bias.shape, dtype=torch.float32)
+    shared, parts, fixed = [*shared, d_out, log_sum], (d_bias, windows, splits), fixed | LAUNCH
     with torch.cuda.device_of(q):
-        programs.backward_kv[(windows * heads, blocks)](*shared, dk, dv, **fixed, **LAUNCH)
-        programs.backward_q[(windows * heads, blocks)](*shared, dq, **fixed, **LAUNCH)
-        programs.backward_bias[(splits * heads, blocks, blocks)](
-            *shared, d_bias, windows, splits, **fixed, **LAUNCH
-        )
+        if blocks == 1:
+            programs.backward_small[(splits * heads, 1)](*shared, dq, dk, dv, *parts, **fixed)
+        else:
+            shared.append(torch.empty_like(log_sum))  # delta
+            programs.backward_q[(windows * heads, blocks)](*shared, out, dq, **fixed)
+            programs.backward_kv[(windows * heads, blocks)](*shared, dk, dv, **fixed)
+            programs.backward_bias[(splits * heads, blocks, blocks)](*shared, *parts, **fixed)
     return dq, dk, dv, d_bias.sum(0).to(bias.dtype)
 
 

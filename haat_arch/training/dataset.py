@@ -26,7 +26,7 @@ from .run import Run
 from .schema import OUR_DATASETS
 from .sections import Data
 from .sources import open_source
-from .stream import seed_cpu
+from .stream import seed_cpu, widened
 
 Item = TypeVar("Item")
 
@@ -130,10 +130,14 @@ class ImagePairs(Dataset):
                     f"takes {self.channels}; set its in_chans"
                 )
 
-    def _read(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+    def _read_high(self, pair: Pair) -> np.ndarray:
         high = self.gt.read(pair.gt).samples(self.channels)
         if high.shape[:2] != pair.header[:2]:
             raise UserError(f"{self.gt.label(pair.gt)}: not of the size in its header")
+        return high
+
+    def _read(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+        high = self._read_high(pair)
         if self.lq is None or pair.lq is None:
             return high, self._reduced(high, pair)
         low = self.lq.read(pair.lq).samples(self.channels)
@@ -154,18 +158,29 @@ class ImagePairs(Dataset):
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        pair = self.pairs[index]
-        high, low = self._read(pair)
+        return widened(self.narrow_sample(index))
+
+    def narrow_sample(self, index: int) -> dict[str, Any]:
+        """A sample whose 8-bit pictures are still bytes, so a quarter as much travels to a GPU."""
+        pair, training = self.pairs[index], self.data.phase == "train"
+        high, low = self._patch(pair) if training else self._read(pair)
         self._require_channels(pair, high, low)
         high = high[: low.shape[0] * self.scale, : low.shape[1] * self.scale]
-        if self.data.phase == "train":
-            high, low = self._augmented(*self._cropped(high, low))
         gt_path = self.gt.path(pair.gt)
         lq_path = self.lq.path(pair.lq) if self.lq and pair.lq else gt_path
         sample: dict[str, Any] = {"lq": self._tensor(low), "gt": self._tensor(high)}
-        if self.data.phase != "train":
+        if not training:
             sample["gt_dtype"] = high.dtype.name
         return {**sample, "lq_path": lq_path, "gt_path": gt_path}
+
+    def _patch(self, pair: Pair) -> tuple[np.ndarray, ...]:
+        if self.damage is None:
+            return self._augmented(*self._cropped(*self._read(pair)))
+        # Damage is slow, so it is done to the patch alone.
+        high, side = self._read_high(pair), self.data.gt_size
+        top, left = (random.randint(0, length - side) for length in high.shape[:2])
+        (high,) = self._augmented(high[top : top + side, left : left + side])
+        return high, self._reduced(high, pair)
 
     # These two draw their random numbers as BasicSR's paired_random_crop and augment do.
 
@@ -187,6 +202,8 @@ class ImagePairs(Dataset):
     def _tensor(self, pixels: np.ndarray) -> torch.Tensor:
         if pixels.shape[2] == 3 and (self.data.color == "y" or self.channels == 1):
             planes = rgb2ycbcr(self.levels.to_unit(pixels), y_only=True)[None]
+        elif pixels.dtype == np.uint8 and not (self.data.mean or self.data.std):
+            planes = pixels.transpose(2, 0, 1).copy()
         else:
             planes = self.levels.to_unit(pixels.transpose(2, 0, 1))
         tensor = torch.from_numpy(planes)

@@ -16,6 +16,8 @@ from torch import Tensor
 
 
 class Muon(muon.Muon):
+    keeps_only_tensors = True  # so the trainer can undo a step
+
     @torch.no_grad()
     def step(self, closure: Callable | None = None) -> Any:
         if closure is not None:

@@ -81,7 +81,7 @@ class Lmdb(Folder):
             raise UserError(f"{self.label(name)}: {error}") from error
         if bgr is None:
             raise UserError(f"{self.label(name)}: unreadable image")
-        return Picture(bgr[..., ::-1])
+        return Picture(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr))
 
     def select(self, listed: list[str]) -> list[str]:
         """A list may give a key with any suffix, or with none."""

@@ -65,6 +65,27 @@ def clip(optimizer: Optimizer, limit: float | None) -> Tensor:
     return norm.to(weights[0].device)
 
 
+class Snapshot:
+    """An optimiser's weights and memory, so that its next step can be undone."""
+
+    @torch.no_grad()
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer, self.known = optimizer, set(optimizer.state)
+        memory = [value for state in optimizer.state.values() for value in state.values()]
+        tensors = [each for each in parameters(optimizer) + memory if isinstance(each, Tensor)]
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+        for device in {tensor.device for tensor in tensors}:  # a few launches, not one each
+            own = [tensor for tensor in tensors if tensor.device == device]
+            self.pairs += zip(own, torch._foreach_mul(own, 1), strict=True)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for tensor, before in self.pairs:
+            tensor.copy_(before)
+        for weight in set(self.optimizer.state) - self.known:
+            del self.optimizer.state[weight]
+
+
 class OurStep:
     """SRModel's losses. With fused Adam on a GPU, the host never waits for the step."""
 
@@ -102,11 +123,20 @@ class OurStep:
             optimizer.step()
             if self.train.ema_decay:
                 model.move_ema(ema_share * finite)
+        elif self._step_if_finite(report) and self.train.ema_decay:
+            model.move_ema(ema_share)
+        return report
+
+    def _step_if_finite(self, report: Report) -> bool:
+        optimizer = self.model.optimizer_g
+        if reads_late(self.model.device) and getattr(optimizer, "keeps_only_tensors", False):
+            before = Snapshot(optimizer)
+            optimizer.step()  # the host queues it while the device is in the backward pass
+            if not report.is_finite():
+                before.restore()
         elif report.is_finite():
             optimizer.step()
-            if self.train.ema_decay:
-                model.move_ema(ema_share)
-        return report
+        return report.is_finite()
 
     def _losses(self) -> dict[str, Tensor]:
         model = self.model
@@ -148,7 +178,7 @@ class OwnStep:
         self.batches, self.is_last, self.finite = 1, True, True
         self.sums: dict[nn.Parameter, Tensor] = {}
         self.stepped: list[Optimizer] = []  # for the present batch
-        self.undo: list[tuple[Optimizer, list[Tensor], list[Tensor], set]] = []
+        self.undo: list[Snapshot] = []
         for optimizer in model.optimizers:
             optimizer.register_step_pre_hook(self._before_step)
 
@@ -176,7 +206,7 @@ class OwnStep:
         if self.batches > 1:
             self._accumulate(optimizer)
         if self.is_last and self.finite and clip(optimizer, self.train.grad_clip).isfinite():
-            self._remember(optimizer)
+            self.undo.append(Snapshot(optimizer))  # a later loss may yet not be finite
         else:
             self.finite = self.finite and not self.is_last
             optimizer.zero_grad()
@@ -194,21 +224,9 @@ class OwnStep:
             if self.is_last:
                 weight.grad = self.sums.pop(weight, None)
 
-    def _remember(self, optimizer: Optimizer) -> None:
-        """A later optimiser, or a loss, may yet turn out not to be finite."""
-        memory = [
-            v for state in optimizer.state.values() for v in state.values() if torch.is_tensor(v)
-        ]
-        tensors = [*parameters(optimizer), *memory]
-        copies = list(torch._foreach_mul(tensors, 1))  # in a few launches, not one each
-        self.undo.append((optimizer, tensors, copies, set(optimizer.state)))
-
     @torch.no_grad()
     def _roll_back(self, statistics: list[Tensor]) -> None:
-        for optimizer, tensors, before, known in reversed(self.undo):
-            for tensor, value in zip(tensors, before, strict=True):
-                tensor.copy_(value)
-            for weight in set(optimizer.state) - known:
-                del optimizer.state[weight]
+        for snapshot in reversed(self.undo):
+            snapshot.restore()
         for buffer, value in zip(self.model.statistics, statistics, strict=True):
             buffer.copy_(value)

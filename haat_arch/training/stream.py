@@ -33,6 +33,13 @@ def seed_cpu(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def widened(sample: dict[str, Any], device: torch.device | None = None) -> dict[str, Any]:
+    """A sample or a batch from `narrow_sample`, with its bytes as numbers in [0, 1]."""
+    narrow = [key for key in ("lq", "gt") if sample[key].dtype == torch.uint8]
+    ahead = device is not None and device.type == "cuda"  # the host need not wait for the copy
+    return sample | {key: sample[key].to(device, non_blocking=ahead) / 255 for key in narrow}
+
+
 class Drawn(NamedTuple):
     batch: Any  # None if some sample could not be had
     damage: list[str]  # a message for each image that was replaced
@@ -44,6 +51,7 @@ class Stream(Dataset):
     def __init__(self, dataset: Any, seed: int, batch: int) -> None:
         self.dataset, self.seed, self.batch = dataset, seed, batch
         self.epoch, self.order = -1, np.empty(0, int)
+        self.is_narrow = hasattr(dataset, "narrow_sample")
 
     def sample(self, position: int, damage: list[str]) -> Any:
         epoch, place = divmod(position, len(self.dataset))
@@ -54,7 +62,7 @@ class Stream(Dataset):
         for attempt in range(TRIES):
             seed_cpu(seed_of(self.seed, SAMPLE, position))
             try:
-                return self.dataset[index]
+                return self.dataset.narrow_sample(index) if self.is_narrow else self.dataset[index]
             except Exception as error:  # other data sets fail on a damaged image in any way
                 damage.append(self._described(error, index))
             index = seed_of(self.seed, SUBSTITUTE, position, attempt) % len(self.dataset)
@@ -70,8 +78,16 @@ class Stream(Dataset):
     def __getitem__(self, start: int) -> Drawn:
         damage: list[str] = []
         samples = [self.sample(start + offset, damage) for offset in range(self.batch)]
-        is_whole = all(sample is not None for sample in samples)
-        return Drawn(default_collate(samples) if is_whole else None, damage)
+        if any(sample is None for sample in samples):
+            return Drawn(None, damage)
+        if self.is_narrow and len({(each["lq"].dtype, each["gt"].dtype) for each in samples}) > 1:
+            samples = [widened(sample) for sample in samples]
+        return Drawn(default_collate(samples), damage)
+
+    def arrived(self, drawn: Drawn, device: torch.device) -> Drawn:
+        if self.is_narrow and drawn.batch is not None:
+            return drawn._replace(batch=widened(drawn.batch, device))
+        return drawn
 
 
 @contextmanager
@@ -79,8 +95,9 @@ def batches(dataset: Any, run: Run, start: int, steps: int) -> Iterator[Iterator
     """This rank's batches for `steps` steps from position `start`. Workers start once."""
     size, data = run.batch.at_a_time, run.recipe.datasets["train"]
     end = start + steps * run.batch.whole
+    stream = Stream(dataset, run.seed, size)
     loader = DataLoader(
-        Stream(dataset, run.seed, size),
+        stream,
         batch_size=None,
         sampler=range(start + run.world.rank * size, end, size * run.world.size),
         num_workers=data.num_worker_per_gpu,
@@ -92,7 +109,7 @@ def batches(dataset: Any, run: Run, start: int, steps: int) -> Iterator[Iterator
         # The loader's handler raises in mid-step when a worker dies. `next` notices that too.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     try:
-        yield iterator
+        yield (stream.arrived(drawn, run.device) for drawn in iterator)
     finally:
         if loader.num_workers:
             iterator._shutdown_workers()  # type: ignore[attr-defined]

@@ -14,7 +14,9 @@ def test_values_and_gradients_match_the_plain_path():
     assert output.count("ok ") >= 5 and "FAILED" not in output
 
 
-@pytest.mark.parametrize("name", ["forward", "backward_kv", "backward_q", "backward_bias"])
+@pytest.mark.parametrize(
+    "name", ["forward", "backward_kv", "backward_q", "backward_bias", "backward_small"]
+)
 @pytest.mark.parametrize(("capability", "dtype", "size"), [(90, "bf16", 2), (86, "fp32", 4)])
 def test_compiles_within_a_consumer_cards_memory(
     name, capability, dtype, size, monkeypatch, tmp_path
@@ -25,6 +27,8 @@ def test_compiles_within_a_consumer_cards_memory(
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     program, fixed = getattr(programs, name), attention.constants(256, 128, size, True)
+    strides = {"g": 256 * 768, "a": 128, "n": 768}
+    fixed |= {f"{x}_{axis}": step for x in "qkv" for axis, step in strides.items()} | {"heads": 2}
     types = dict.fromkeys(["q", "k", "v", "bias", "out", "d_out", "dq", "dk", "dv"], f"*{dtype}")
     types |= dict.fromkeys(["log_sum", "delta", "d_bias"], "*fp32")
     types |= {"pieces": "*i32", "penalty": "fp32", "scale": "fp32"}

@@ -182,3 +182,28 @@ def test_damage_is_seeded_by_the_sample(train):
     assert figures(log(), "l_pix")[0] != figures(log("clean"), "l_pix")[0]
     train(*settings, "datasets:train:damage:jpg=1", fails="'jpeg'")
     train("datasets:train:damage=true", fails="HRImageDataset")
+
+
+def test_bytes_and_deep_pictures_share_a_batch():
+    Path("hr").mkdir()
+    cv2.imwrite("hr/a.png", np.full((8, 8, 3), 51, np.uint8))
+    cv2.imwrite("hr/b.png", np.full((8, 8, 3), 65535, np.uint16))
+    options = {"name": "a", "type": "HRImageDataset", "dataroot_gt": "hr", "gt_size": 8}
+    for size in 1, 2:
+        stream = Stream(ImagePairs(filled(Data, options, key="train"), 2), seed=0, batch=size)
+        drawn = [stream.arrived(stream[at], torch.device("cpu")) for at in range(0, 2, size)]
+        for side in "lq", "gt":
+            means = torch.cat([each.batch[side] for each in drawn]).mean((1, 2, 3))
+            assert sorted(means.tolist()) == pytest.approx([0.2, 1])
+
+
+def test_a_damaged_patch_lies_on_its_original():
+    write_rgb(Path("hr/a.png"), photo(41, 50))
+    options = {"name": "a", "type": "HRImageDataset", "dataroot_gt": "hr", **SAMPLING}
+    del options["scale"]
+    pairs = ImagePairs(filled(Data, options | {"damage": {"clean": 1}}, key="train"), 2)
+    samples = [pairs.narrow_sample(0) for _ in range(20)]
+    for sample in samples:
+        high, low = (sample[side].permute(1, 2, 0).numpy() for side in ("gt", "lq"))
+        assert high.shape == (8, 8, 3) and np.array_equal(shrink(high, 2), low)
+    assert len({sample["gt"].numpy().tobytes() for sample in samples}) > 10

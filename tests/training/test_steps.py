@@ -116,6 +116,17 @@ def test_a_report_read_a_step_late_gives_the_same_run(train, monkeypatch, poison
     )
 
 
+@pytest.mark.parametrize("bad", [1, 2])
+def test_muon_run_ahead_is_undone(train, monkeypatch, poison, bad):  # noqa: F811
+    poison(lambda call: call % 6 == bad)
+    train("name=plain", "train:optim_g:type=Muon")
+    monkeypatch.setattr(steps, "reads_late", lambda device: True)
+    train("train:optim_g:type=Muon")
+    assert f"Step {bad} was skipped" in log()
+    assert_same(saved(), saved("plain"))
+    assert_same(*(state(name)["optimizers"][0]["state"] for name in ("run", "plain")))
+
+
 def test_blocks_share_their_compiled_code(train, monkeypatch):
     graphs, compile_blocks = [], speed.compile_blocks
 
