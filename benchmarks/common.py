@@ -39,9 +39,13 @@ def network(name: str, cache_masks: bool = False) -> torch.nn.Module:
     for module in net.modules():
         if cache_masks and (build := getattr(module, "calculate_mask", None)):
 
-            def cached(size: Sequence[int], build: Any = build) -> torch.Tensor:
+            def cached(
+                size: Sequence[int], *more: Any, build: Any = build, **named: Any
+            ) -> torch.Tensor:
                 if tuple(size) not in masks:
-                    masks[tuple(size)] = build(size).to(net.conv_first.weight.device)
+                    masks[tuple(size)] = build(size, *more, **named).to(
+                        net.conv_first.weight.device
+                    )
                 return masks[tuple(size)]
 
             module.calculate_mask = cached
@@ -49,7 +53,7 @@ def network(name: str, cache_masks: bool = False) -> torch.nn.Module:
 
 
 def fill_masks(net: torch.nn.Module, size: Sequence[int]) -> None:
-    """Have a peer build its mask for a size before it is timed or compiled."""
+    """Have DRCT build its mask for a size before it is compiled."""
     for module in net.modules():
         if hasattr(module, "calculate_mask") and module.shift_size:
             module.calculate_mask(size)  # type: ignore[operator]

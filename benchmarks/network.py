@@ -87,7 +87,7 @@ def network_and_input(
     x = torch.rand(batch, 3, height, width, device=device)
     if variant.name in PEERS:  # they take only multiples of the window
         x = F.pad(x, (0, -width % 16, 0, -height % 16), "reflect")
-    if variant.name in PEERS and variant.bf16:
+    if variant.name == "DRCT" and variant.bf16:
         fill_masks(net, x.shape[2:])
     return net, x
 
