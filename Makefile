@@ -1,5 +1,5 @@
-# Every target sets up .venv first. BasicSR builds on Python 3.10 to 3.12.
-PYTHON ?= $(firstword $(foreach v,3.12 3.11 3.10,$(shell python$(v) -V >/dev/null 2>&1 && echo python$(v))) python3)
+# Every target sets up .venv first.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: demo test lint gpu
@@ -18,13 +18,12 @@ lint: .venv/installed-dev
 gpu: .venv/installed-dev
 	$(BIN)/python -m benchmarks.gpu
 
-# With torch in place, BasicSR's build does not download a second copy of it.
-.venv/installed: requirements.txt pyproject.toml setup.py
+.venv/installed: .python-version requirements.txt pyproject.toml setup.py
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -q torch torchvision cython wheel "setuptools>=77,<81"
-	$(BIN)/pip install -q --no-build-isolation -e .
+	$(BIN)/pip install -q -e .
+	$(BIN)/haat install-basicsr
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install -q --no-build-isolation -e ".[dev]"
+	$(BIN)/pip install -q -e ".[dev]"
 	touch $@

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from haat_arch import haat_arch, kernels, tuning
+from haat_arch.plugin import has_basicsr
 
 from .common import (
     PEERS,
@@ -200,7 +201,7 @@ def run(args: Namespace) -> dict[str, dict[str, dict]]:
             for variant in variants(device, args.compile, training=True)
         }
         compare(job, everything[job], 3 * batch * our_flops(64, 64), rates)
-        if args.basicsr and importlib.util.find_spec("basicsr"):
+        if args.basicsr and has_basicsr():
             from .steps import measure_steps
 
             everything[job := f"basicsr train, batch {batch}"] = results = {}

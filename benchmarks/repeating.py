@@ -15,7 +15,7 @@ SIDE = 256
 
 def repeating(image: np.ndarray, chance: np.random.Generator) -> np.ndarray:
     """A piece with sides of 9 to 48 pixels, as wallpaper. It is the most varied one of eight."""
-    height, width = chance.integers(9, 49, 2)
+    height, width = chance.integers(9, 49, 2).tolist()
     corners = chance.integers(0, (image.shape[0] - height, image.shape[1] - width), (8, 2))
     pieces = [image[top : top + height, left : left + width] for top, left in corners]
     piece = max(pieces, key=lambda each: each.std((0, 1)).sum())

@@ -4,26 +4,22 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 from .errors import UserError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def attempt(function: Callable[..., Result], *arguments: object) -> Result | UserError:
+def attempt[Result](function: Callable[..., Result], *arguments: object) -> Result | UserError:
     try:
         return function(*arguments)
     except UserError as error:
         return UserError(*error.args)  # without the traceback, which holds on to pixels
 
 
-def map_ahead(
+def map_ahead[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], workers: int
 ) -> Generator[Result | UserError, None, None]:
     """Yield `function(item)` for each item, or the UserError that it raised."""

@@ -9,12 +9,6 @@ from wrapt import register_post_import_hook
 
 from .errors import UserError
 
-NO_BASICSR = """\
-this command needs BasicSR, which is not installed. Run: pip install basicsr
-On Python 3.13 and later it cannot be built. Either use Python 3.10 to 3.12, or build it there:
-    python3.12 -m pip wheel --no-deps basicsr==1.4.2
-    pip install basicsr-1.4.2-py3-none-any.whl"""
-
 
 def install() -> None:
     """Set up the import hooks. Each runs at once if its module is already imported."""
@@ -23,10 +17,14 @@ def install() -> None:
     register_post_import_hook(_register, "basicsr")
 
 
+def has_basicsr() -> bool:
+    return importlib.util.find_spec("basicsr") is not None
+
+
 def require_basicsr() -> None:
     """Import BasicSR, or say how to get it."""
-    if importlib.util.find_spec("basicsr") is None:
-        raise UserError(NO_BASICSR)
+    if not has_basicsr():
+        raise UserError("this command needs BasicSR. Run: haat install-basicsr")
     importlib.import_module("basicsr")
 
 

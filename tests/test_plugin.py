@@ -38,7 +38,7 @@ assert "basicsr" not in sys.modules"""
 def test_without_basicsr_training_says_what_to_do():
     script = "import sys, haat_arch.cli as c; sys.modules['basicsr'] = None; sys.exit(c.main())"
     output = finish(start("-c", script, "train", "-opt", "a.yml"), 1)
-    assert "Python 3.13" in output and "Traceback" not in output
+    assert "haat install-basicsr" in output and "Traceback" not in output
 
 
 def test_the_file_alone_trains_in_a_fork(haat):

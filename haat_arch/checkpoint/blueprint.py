@@ -17,7 +17,7 @@ from torch import nn
 from ..errors import UserError, first_line, hint
 from ..haat_arch import HAAT
 from ..option_file import read_options
-from ..plugin import require_basicsr
+from ..plugin import has_basicsr, require_basicsr
 from .files import PathLike
 
 
@@ -59,7 +59,7 @@ class Blueprint:
     @property
     def maker(self) -> Callable[..., nn.Module]:
         """The class, or the function, that is registered under the name."""
-        if not self.registered or (self.name == "HAAT" and not importlib.util.find_spec("basicsr")):
+        if not self.registered or (self.name == "HAAT" and not has_basicsr()):
             return HAAT
         return find_network(self.name)
 

@@ -35,7 +35,7 @@ def _run(parser: ArgumentParser, argv: Sequence[str] | None) -> int:
             from ..checkpoint.blueprint import import_networks
 
             import_networks(args.imports)
-        getattr(commands, args.command)(args)
+        getattr(commands, args.command.replace("-", "_"))(args)
     except (UserError, OSError) as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return 1

@@ -106,6 +106,12 @@ def info(args: Namespace) -> None:
     print(describe(_model(args), *args.size))
 
 
+def install_basicsr(args: Namespace) -> None:
+    from .. import basicsr_installer
+
+    basicsr_installer.install_basicsr()
+
+
 def init(args: Namespace) -> None:
     from ..scaffold import copy_templates
 

@@ -42,6 +42,8 @@ def haat_parser() -> ArgumentParser:
     add("--size", type=_size, default=(64, 64), metavar="WxH", help="of the input (64x64)")
     _add_network(add)
 
+    _command(commands, "install-basicsr", "install BasicSR, which pip alone cannot build")
+
     add = _command(commands, "init", "write options/ and datasets/ into a folder")
     add("folder", metavar="DIR", type=Path, nargs="?", default=Path())
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -27,8 +27,6 @@ from .reading import read_header
 from .stores import FolderStore, LmdbStore, Record, is_plain, staged
 
 FORMAT_VERSION = 2  # 8-bit RGB alone is still written as format 1
-
-Result = TypeVar("Result")
 
 
 class Cut(NamedTuple):
@@ -164,7 +162,7 @@ class Job:
         if self.failures:
             raise UserError(f"{self.failures} of {len(self.originals)} images were left out")
 
-    def _each(
+    def _each[Result](
         self, function: Callable[[int], Result], numbers: Sequence[int], label: str
     ) -> Iterator[tuple[int, Result]]:
         results = map_ahead(function, numbers, cores())

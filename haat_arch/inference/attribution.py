@@ -58,7 +58,8 @@ def attribution(
     net: Any, image: np.ndarray, patch: Patch, steps: int = 50, label: str = ""
 ) -> np.ndarray:
     """For an input [H, W, C] in [0, 1], each pixel's share [H, W] of the detail's change."""
-    weight, total = next(net.parameters()), np.zeros(image.shape)
+    weight = next(net.parameters())
+    total: np.ndarray = np.zeros(image.shape)
     path = [blurred(image, SIGMA * (1 - step / steps)) for step in range(steps + 1)]
     with tf32(False):
         for start, end in tqdm(itertools.pairwise(path), label, steps, leave=False, disable=None):

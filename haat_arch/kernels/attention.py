@@ -12,7 +12,8 @@ from .. import haat_arch
 from . import programs
 
 WIDEST_HEAD = 128
-LAUNCH = {"num_stages": 2}  # a third stage overflows the 99 KiB of shared memory on consumer cards
+# A third stage overflows the 99 KiB of shared memory on consumer cards.
+LAUNCH = {"num_stages": 2, "enable_fp_fusion": True}
 BIAS_PROGRAMS = 2048  # the bias gradient is summed in enough parts to fill the GPU
 
 

@@ -6,7 +6,7 @@ import os
 import random
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,8 +27,6 @@ from .schema import OUR_DATASETS
 from .sections import Data
 from .sources import open_source
 from .stream import seed_cpu, widened
-
-Item = TypeVar("Item")
 
 SPOT_CHECKS = 32  # training pairs of each kind whose pixels are compared before the first step
 LEVEL_SAMPLES = 256
@@ -59,7 +57,7 @@ def _make_dataset(run: Run, data: Data) -> Any:
     return dataset
 
 
-def spread(items: Sequence[Item], count: int) -> Sequence[Item]:
+def spread[Item](items: Sequence[Item], count: int) -> Sequence[Item]:
     """At most `count`, from all over."""
     return items[:: max(-(-len(items) // count), 1)]
 

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ import torch.distributed as dist
 from ..devices import pick_device
 from ..errors import UserError
 from .recipe import Recipe
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,7 @@ class World:
         """torchrun's ranks outlive it if it is killed."""
         return self.launcher_pid is not None and os.getppid() != self.launcher_pid
 
-    def gather(self, value: Value) -> list[Value]:
+    def gather[Value](self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.is_launched:
@@ -52,7 +50,7 @@ class World:
         dist.all_reduce(count, group=self.hosts)
         return bool(count)
 
-    def from_first(self, function: Callable[[], Value]) -> Value:
+    def from_first[Value](self, function: Callable[[], Value]) -> Value:
         """Call a function on rank 0 alone. Every rank gets its result, or its UserError."""
         outcome: Any = None
         if self.rank == 0:

@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from . import rules
 from .rules import AUTO, COUNT, FLAG, MAP, NUMBERS, POSITIVE, TEXT, Rule, integer
 
-Section = TypeVar("Section")
 Auto = bool | Literal["auto"]
 
 
@@ -23,7 +22,9 @@ def rules_of(section: Any) -> dict[str, Rule]:
     return {field.name: field.metadata["rule"] for field in fields if field.metadata}
 
 
-def filled(section: type[Section], options: Mapping[str, Any], /, **others: Any) -> Section:
+def filled[Section](
+    section: type[Section], options: Mapping[str, Any], /, **others: Any
+) -> Section:
     """A section, from options that have been checked."""
     known = rules_of(section)
     return section(**{key: value for key, value in options.items() if key in known}, **others)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import random
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from .run import Run
 
 SAMPLE, EPOCH, STEP, SUBSTITUTE = range(4)  # separate families of seeds
 TRIES = 32  # images drawn for one sample, before the data counts as unusable
+# Python's default would have each worker import torch and BasicSR again, and pickle the data set.
+START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 
 
 def seed_of(*numbers: int) -> int:
@@ -101,6 +104,7 @@ def batches(dataset: Any, run: Run, start: int, steps: int) -> Iterator[Iterator
         batch_size=None,
         sampler=range(start + run.world.rank * size, end, size * run.world.size),
         num_workers=data.num_worker_per_gpu,
+        multiprocessing_context=START_METHOD if data.num_worker_per_gpu else None,
         pin_memory=run.device.type == "cuda" and data.pin_memory,
         worker_init_fn=_ignore_stop_signals,
     )

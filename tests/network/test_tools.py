@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.jit import _serialization, _trace  # public in the older PyTorch of many forks
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
@@ -39,24 +40,30 @@ def test_lora_trains_every_adapter_and_merges():
     assert (after - before).abs().max() > 0.01
 
 
-def test_thop_and_fvcore_count_what_they_count_for_drct():
-    import thop
+@pytest.fixture
+def count_flops(monkeypatch):
+    """fvcore's counter. On import it scripts two losses, which PyTorch no longer offers."""
+    monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
     from fvcore.nn import FlopCountAnalysis
+
+    return FlopCountAnalysis
+
+
+def test_thop_and_fvcore_count_what_they_count_for_drct(count_flops):
+    import thop
     from spandrel.architectures.DRCT import DRCT
 
     x = torch.rand(1, 3, 64, 64)
     nets = HAAT(num_groups=1, hgab=False), DRCT(depths=(6,), upscale=4, upsampler="pixelshuffle")
     ours, theirs = (thop.profile(net.eval(), (x,), verbose=False)[0] for net in nets)
     assert ours == pytest.approx(theirs, rel=0.01)  # DRCT's softmax is a module, and is counted
-    ours, theirs = (FlopCountAnalysis(net, x).total() for net in nets)
+    ours, theirs = (count_flops(net, x).total() for net in nets)
     assert ours == pytest.approx(theirs, rel=1e-3)
 
 
-def test_fvcore_reaches_every_layer():
-    from fvcore.nn import FlopCountAnalysis
-
+def test_fvcore_reaches_every_layer(count_flops):
     net = small_net()
-    counts = FlopCountAnalysis(net, X).by_module()
+    counts = count_flops(net, X).by_module()
     assert all(counts[name] > 0 for name in linear_layers(net))
 
 
@@ -88,8 +95,8 @@ def test_int8_quantisation():
 
 def test_a_trace_saves_and_serves_other_sizes():
     net, file = small_net(), io.BytesIO()
-    torch.jit.save(torch.jit.trace(net, X), file)
-    traced = torch.jit.load(io.BytesIO(file.getvalue()))
+    _serialization.save(_trace.trace(net, X), file)
+    traced = _serialization.load(io.BytesIO(file.getvalue()))
     for shape in X.shape, *OTHER_SIZES:
         x = torch.rand(shape)
         assert_close(traced(x), net(x), atol=1e-4, rtol=0)

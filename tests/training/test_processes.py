@@ -147,8 +147,8 @@ def test_a_rank_that_dies_ends_the_job(recipe):
 
 
 def test_spawned_workers_can_import_basicsr(train):
-    spawn = "import multiprocessing as m, haat_arch.cli as c; m.set_start_method('spawn'); c.main()"
-    python("-c", spawn, *TRAIN, "--force_yml", WORKER)
+    spawn = "import haat_arch.training.stream as s; s.START_METHOD = 'spawn'"
+    python("-c", f"{spawn}; import haat_arch.cli as c; c.main()", *TRAIN, "--force_yml", WORKER)
     train("name=whole")
     assert_same(saved(), saved("whole"))
 
