@@ -58,7 +58,7 @@ def unseen_damage(high: np.ndarray, scale: int) -> Iterator[tuple[str, np.ndarra
     yield "GIF", saved(clean, "GIF")
     yield "Noise of 25 levels", noisy(clean, 25)
     yield "A blur of 1 LR pixel", filtered(clean, ImageFilter.GaussianBlur(1))
-    yield "An unsharp mask of 150%, radius 2", filtered(clean, ImageFilter.UnsharpMask(2, 150))
+    yield "An unsharp mask of 200%, radius 3", filtered(clean, ImageFilter.UnsharpMask(3, 200))
     yield "OpenCV's `INTER_NEAREST`", cv2.resize(high, size, interpolation=cv2.INTER_NEAREST)
 
 
