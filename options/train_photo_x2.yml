@@ -1,4 +1,4 @@
-# The bundled photo-x2: photo-x4, fine-tuned with a new upsampler. docs/model-card.md gives the data.
+# photo-x4, fine-tuned to x2 with a new upsampler. docs/model-card.md gives the data.
 # Needs this package's `basicsr train`; stock BasicSR has no Muon.
 name: train_photo_x2
 model_type: SRModel

@@ -1,4 +1,4 @@
-# The bundled photo-x4: tiny-x4, fine-tuned on damaged pictures. docs/model-card.md gives the data.
+# The first stage of photo-x4: tiny-x4, fine-tuned on damaged pictures. docs/model-card.md gives the data.
 # Needs this package's `basicsr train`; stock BasicSR has no Muon.
 name: train_photo_x4
 model_type: SRModel
@@ -11,7 +11,7 @@ datasets:
     name: photo
     type: HRImageDataset
     dataroot_gt: datasets/photo/HR.lmdb
-    damage: true
+    damage: {clean: 0.2, other_filter: 0.25, blur: 0.08, sharpen: 0.08, noise: 0.25, jpeg: 0.5}
     io_backend: {type: lmdb}
     gt_size: 128
     use_hflip: true
@@ -53,7 +53,7 @@ train:
   ema_decay: 0.995
   optim_g:
     type: Muon
-    lr: !!float 3e-3
+    lr: !!float 2e-3
     fallback_lr_scale: 0.1  # AdamW's rate, for the outer layers, norms and tables
     momentum: 0.9
     nesterov: true

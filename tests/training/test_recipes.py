@@ -89,7 +89,9 @@ FINE_TUNED = {"pretrain_network_g", "total_iter", "milestones", "lr"}
 TINY_FINE_TUNED = {"pretrain_network_g", "total_iter", "periods", "lr"}
 LONG = {"manual_seed", "batch", "weight_decay", "eta_min", "save_checkpoint_freq"}
 DAMAGED = {"type", "dataroot_gt", "dataroot_lq", "damage", "ema_decay", "repeat_edges"}
-PHOTO_X2 = {"gt_size", "pretrain_network_g", "total_iter", "periods"}
+SHARES = {"clean", "other_filter", "blur", "sharpen", "noise", "jpeg"}
+ALIASED = {"no_antialiasing", "manual_seed", "batch", "batch_size_per_gpu"}
+PHOTO_X2 = TINY_FINE_TUNED | SHARES | {"gt_size", "damage"}
 ADVERSARIAL = {
     "model_type",
     "pretrain_network_g",
@@ -115,7 +117,8 @@ RELATIVES = {
     "train_tiny_x4_long": ("train_tiny_x4", TINY_FINE_TUNED | LONG),
     "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
     "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
-    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | DAMAGED),
+    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | DAMAGED | SHARES),
+    "train_photo_x4_aliased": ("train_photo_x4", TINY_FINE_TUNED | ALIASED),
     "train_photo_x2": ("train_photo_x4", BY_SCALE - {"dataroot_lq"} | PHOTO_X2),
     "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"batch_size_per_gpu"}),
 }
