@@ -1,7 +1,7 @@
-"""timm's Muon, with a GPU's matrices orthogonalised together.
+"""timm's Muon, with its matrices orthogonalised in stacks, in a precision that suits the device.
 
-timm takes one matrix at a time, in some 25 launches each, and the host cannot keep up. Rows and
-columns of zeros do not change the iteration, so matrices of about one size can share a stack.
+timm takes one matrix at a time, in some 25 launches each, and a GPU's host cannot keep up. It also
+takes them in bf16, which older devices only emulate.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from timm.optim import muon
 from torch import Tensor
+
+from ..devices import has_fast_bf16
 
 
 class Muon(muon.Muon):
@@ -38,7 +40,7 @@ class Muon(muon.Muon):
         is_usual = group["algo"] == "muon" and group["conv_mode"] == "flatten"
         is_usual = is_usual and not group["scale_eps"]
         is_ready = weight.grad is not None and "momentum_buffer" in self.state.get(weight, ())
-        return is_usual and is_ready and stacking_pays(weight)
+        return is_usual and is_ready
 
     def _step_together(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         gradients = [weight.grad for weight in weights if weight.grad is not None]
@@ -55,19 +57,24 @@ class Muon(muon.Muon):
         torch._foreach_sub_(weights, updates)
 
 
-def stacking_pays(weight: Tensor) -> bool:
-    """On a CPU, the zeros would cost more than the calls."""
-    return weight.is_cuda
+def size_step(device: torch.device) -> int:
+    """Sides are padded to a multiple of this, so that matrices of about one size share a stack.
+
+    Zeros do not change the iteration, but on a CPU they would cost more than the calls.
+    """
+    return 256 if device.type == "cuda" else 1
 
 
 def _orthogonalised(matrices: list[Tensor], group: dict[str, Any]) -> list[Tensor]:
     coefficients = muon.resolve_ns_coefficients(group["ns_coefficients"], muon._COEFFICIENTS)
     results = [torch.empty_like(m, memory_format=torch.contiguous_format) for m in matrices]
+    step = size_step(matrices[0].device)
+    dtype = torch.bfloat16 if has_fast_bf16(matrices[0].device) else torch.float32
     by_size = defaultdict(list)
     for matrix, result in zip(matrices, results, strict=True):
         is_tall = matrix.shape[0] > matrix.shape[1]
         source, target = (matrix.T, result.T) if is_tall else (matrix, result)
-        size = tuple(-(-side // 256) * 256 for side in source.shape)
+        size = tuple(-(-side // step) * step for side in source.shape)
         by_size[size].append((source, target))
 
     for size, pairs in by_size.items():
@@ -75,7 +82,12 @@ def _orthogonalised(matrices: list[Tensor], group: dict[str, Any]) -> list[Tenso
         for slot, (source, _) in zip(stack, pairs, strict=True):
             slot[: source.shape[0], : source.shape[1]] = source
         stack = muon.zeropower_via_newtonschulz(
-            stack, group["ns_steps"], coefficients, group["eps"], group["safety_factor"]
+            stack,
+            group["ns_steps"],
+            coefficients,
+            group["eps"],
+            group["safety_factor"],
+            dtype=dtype,
         )
         for slot, (_, target) in zip(stack, pairs, strict=True):
             target.copy_(slot[: target.shape[0], : target.shape[1]])
