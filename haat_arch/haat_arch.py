@@ -842,7 +842,14 @@ def looks_further(layer: nn.Module, x: Tensor, axis: int, halo: int) -> bool:
 def fast_linear(x: Tensor) -> contextlib.AbstractContextManager:
     """Within this, linear layers take the faster of the CPU's two matrix products."""
     fp32_cpu = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return LinearAsConvolution() if fp32_cpu and not is_traced() else contextlib.nullcontext()
+    if fp32_cpu and not is_traced() and convolving_pays():
+        return LinearAsConvolution()
+    return contextlib.nullcontext()
+
+
+def convolving_pays() -> bool:
+    """Without AVX-512, oneDNN is level with MKL in inference, and behind it in training."""
+    return not torch.is_grad_enabled() or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class LinearAsConvolution(TorchFunctionMode):

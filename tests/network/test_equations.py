@@ -1,6 +1,7 @@
 """The network against the literal transcription, and each fast path against the plain one."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -84,10 +85,16 @@ def test_real_chunk_sizes_and_convolutions_give_the_plain_result(monkeypatch):
         assert_close(fast, net.double()(x.double()).float(), atol=1e-4, rtol=0)
 
 
-def test_float32_paths_with_a_chunked_backward(smallest_chunks):
+@pytest.mark.parametrize("processor", ["AVX2", "AVX512"])
+def test_float32_paths_with_a_chunked_backward(processor, smallest_chunks, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
     net, x = small_net(), torch.rand(2, 3, 29, 22, requires_grad=True)
     exact, x64 = small_net().double(), x.detach().double().requires_grad_()
-    ours, theirs = net(x), expected(exact, {}, x64)
+    with mock.patch.object(torch.nn.functional, "conv2d", wraps=torch.conv2d) as convolve:
+        ours = net(x)
+    kernel_sides = {call.args[1].shape[-1] for call in convolve.call_args_list}
+    assert (1 in kernel_sides) == (processor == "AVX512")
+    theirs = expected(exact, {}, x64)
     assert_close(ours, theirs.float(), atol=1e-4, rtol=0)
     for got, wanted in zip(gradients(ours, net, x), gradients(theirs, exact, x64), strict=True):
         assert (got - wanted).norm() <= 1e-4 * wanted.norm()
