@@ -195,6 +195,10 @@ class ImagePairs(Dataset):
             images = tuple(x[::-1] for x in images)
         if self.data.use_rot and random.random() < 0.5:
             images = tuple(x.swapaxes(0, 1) for x in images)
+        if self.data.shuffle_channels and random.random() < self.data.shuffle_channels:
+            order = random.sample(range(self.channels), self.channels)
+            # RGB that feeds a network of one channel stays as it is, to give the same Y.
+            images = tuple(x[..., order] if x.shape[2] == len(order) else x for x in images)
         return images
 
     def _tensor(self, pixels: np.ndarray) -> torch.Tensor:

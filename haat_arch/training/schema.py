@@ -158,6 +158,10 @@ class Checker:
             self.section(dataset["damage"], f"{where}:damage:", shares, closed=True)
         backend = dataset.get("io_backend", {}).get("type", "disk")
         one_of("disk", "lmdb", "memcached").checked(backend, f"{where}:io_backend:type")
+        is_ours = kind in OUR_DATASETS and backend != "memcached"
+        if dataset.get("shuffle_channels") and not is_ours and "shuffle_channels" not in extra:
+            kinds = " or ".join(OUR_DATASETS)
+            raise UserError(f"{where}:shuffle_channels needs {kinds}, from a folder or an LMDB")
         if dataset.get("gt_size", 0) % scale:
             raise UserError(f"{where}:gt_size must be a multiple of scale ({scale})")
 

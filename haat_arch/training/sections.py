@@ -121,6 +121,7 @@ class Data:
     num_worker_per_gpu: int = option(integer(0, 256), 0)
     use_hflip: bool = option(FLAG, False)
     use_rot: bool = option(FLAG, False)
+    shuffle_channels: float = option(rules.SHARE, 0)
     pin_memory: bool = option(FLAG, True)
     color: str | None = option(rules.one_of("y"))
     mean: list[float] | None = option(NUMBERS)

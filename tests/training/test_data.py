@@ -32,6 +32,32 @@ def test_samples_are_those_of_stock(phase, extra):
         assert torch.equal(ours["lq"], stock["lq"]) and torch.equal(ours["gt"], stock["gt"])
 
 
+@pytest.mark.parametrize(("share", "channels", "orders"), [(0, 3, 1), (0.5, 3, 6), (1, 1, 1)])
+def test_both_sides_get_the_same_order_of_channels(share, channels, orders):
+    high = np.random.default_rng(0).integers(64, 192, (8, 8, 3), np.uint8)
+    write_rgb(Path("a/hr/0.png"), high)
+    write_rgb(Path("a/lr/0.png"), shrink(high, 2))
+    options = {**dataset("a"), "gt_size": 8, "shuffle_channels": share}
+    pairs = ImagePairs(filled(Data, options, key="train"), 2, channels)
+    random.seed(0)
+    samples = [pairs[0] for _ in range(100)]
+    assert len({sample["gt"].numpy().tobytes() for sample in samples}) == orders
+    for sample in samples:
+        gt, lq = (sample[side].permute(1, 2, 0).numpy() for side in ("gt", "lq"))
+        assert np.allclose(shrink(gt, 2), lq, atol=2 / 255)
+
+
+def test_shuffled_channels_are_seeded_by_the_sample(train):
+    shuffled = "datasets:train:shuffle_channels=1"
+    train("name=plain", "train:total_iter=1")
+    train("name=whole", shuffled)
+    train("train:total_iter=2", shuffled)
+    train(shuffled, resume=True)
+    assert_same(saved(), saved("whole"))
+    assert figures(log(), "l_pix")[0] != figures(log("plain"), "l_pix")[0]
+    train(shuffled, "datasets:train:type=SingleImageDataset", fails="shuffle_channels needs")
+
+
 def test_each_epoch_is_a_new_permutation():
     order = Stream(range(7), seed=0, batch=21)[0].batch.view(3, 7)
     assert order.sort().values.tolist() == [list(range(7))] * 3
