@@ -88,6 +88,8 @@ BY_SCALE = {"scale", "upscale", "dataroot_gt", "dataroot_lq", "crop_border"}
 FINE_TUNED = {"pretrain_network_g", "total_iter", "milestones", "lr"}
 TINY_FINE_TUNED = {"pretrain_network_g", "total_iter", "periods", "lr"}
 LONG = {"manual_seed", "batch", "weight_decay", "eta_min", "save_checkpoint_freq"}
+LARGE = {"manual_seed", "gt_size", "shuffle_channels", "batch", "batch_size_per_gpu", "eta_min"}
+LARGE |= {"ema_decay", "val_freq"}
 DAMAGED = {"type", "dataroot_gt", "dataroot_lq", "damage", "ema_decay", "repeat_edges"}
 SHARES = {"clean", "other_filter", "blur", "sharpen", "noise", "jpeg"}
 ALIASED = {"no_antialiasing", "manual_seed", "batch", "batch_size_per_gpu"}
@@ -115,6 +117,7 @@ RELATIVES = {
     "train_HAAT_SRx4_muon": ("train_HAAT_SRx4", {"type", "lr", "weight_decay", "betas"}),
     "train_Real_HAAT_GAN_SRx4": ("train_Real_HAAT_SRx4", ADVERSARIAL),
     "train_tiny_x4_long": ("train_tiny_x4", TINY_FINE_TUNED | LONG),
+    "train_tiny_x4_large": ("train_tiny_x4_long", TINY_FINE_TUNED | LARGE),
     "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
     "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
     "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | DAMAGED | SHARES),
