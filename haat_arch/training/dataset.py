@@ -23,7 +23,7 @@ from ..data.stores import is_plain
 from ..errors import UserError
 from .pairs import Pair, find_pairs
 from .run import Run
-from .schema import OUR_DATASETS
+from .schema import is_read_by_us
 from .sections import Data
 from .sources import open_source
 from .stream import seed_cpu, widened
@@ -46,7 +46,7 @@ def make_datasets(run: Run) -> dict[str, Any]:
 
 def _make_dataset(run: Run, data: Data) -> Any:
     opt = run.data_options(data)
-    if data.type in OUR_DATASETS and (data.io_backend or {}).get("type") != "memcached":
+    if is_read_by_us(data.type, (data.io_backend or {}).get("type")):
         return ImagePairs(data, run.recipe.general.scale, run.recipe.channels, opt)
     try:
         dataset = build_dataset(opt)

@@ -59,6 +59,11 @@ def direction_of(metric: Any) -> str | None:
     return metric.get("better") or next(known, None)
 
 
+def is_read_by_us(kind: str, backend: str | None) -> bool:
+    """Whether ImagePairs serves a data set. BasicSR builds the others."""
+    return kind in OUR_DATASETS and backend != "memcached"
+
+
 class Checker:
     """Raises UserError for a mistake, and collects warnings about keys that nothing reads.
 
@@ -158,7 +163,7 @@ class Checker:
             self.section(dataset["damage"], f"{where}:damage:", shares, closed=True)
         backend = dataset.get("io_backend", {}).get("type", "disk")
         one_of("disk", "lmdb", "memcached").checked(backend, f"{where}:io_backend:type")
-        is_ours = kind in OUR_DATASETS and backend != "memcached"
+        is_ours = is_read_by_us(kind, backend)
         if dataset.get("shuffle_channels") and not is_ours and "shuffle_channels" not in extra:
             kinds = " or ".join(OUR_DATASETS)
             raise UserError(f"{where}:shuffle_channels needs {kinds}, from a folder or an LMDB")
