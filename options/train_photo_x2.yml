@@ -11,7 +11,7 @@ datasets:
     name: photo
     type: HRImageDataset
     dataroot_gt: datasets/photo/HR.lmdb
-    damage: true
+    damage: {clean: 0.2, other_filter: 0.25, no_antialiasing: 0.35, blur: 0.08, sharpen: 0.08, noise: 0.25, jpeg: 0.5}
     io_backend: {type: lmdb}
     gt_size: 64
     use_hflip: true
@@ -48,22 +48,23 @@ path:
   pretrain_network_g: photo-x4
 
 train:
-  total_iter: 3000
+  batch: 16
+  total_iter: 6000
   warmup_iter: 20
-  ema_decay: 0.995
+  ema_decay: 0.998
   optim_g:
     type: Muon
     lr: !!float 3e-3
     fallback_lr_scale: 0.1  # AdamW's rate, for the outer layers, norms and tables
     momentum: 0.9
     nesterov: true
-    weight_decay: 0.04
+    weight_decay: 0.02
   scheduler:
     type: CosineAnnealingRestartLR
-    periods: [3000]
+    periods: [6000]
     restart_weights: [1]
     eta_min: !!float 2e-5
-  pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
+  pixel_opt: {type: LumaRMSELoss}
   bf16: auto
 
 val:

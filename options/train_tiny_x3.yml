@@ -62,7 +62,7 @@ train:
     periods: [20000]
     restart_weights: [1]
     eta_min: !!float 2e-5
-  pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
+  pixel_opt: {type: LumaRMSELoss}
   bf16: auto
 
 val:

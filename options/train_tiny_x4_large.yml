@@ -1,4 +1,4 @@
-# The last stage of tiny-x4, with larger patches, on one or two devices. docs/model-card.md gives the data.
+# The third stage of tiny-x4, with larger patches, on one or two devices. docs/model-card.md gives the data.
 # Needs this package's `basicsr train`; stock BasicSR has no Muon.
 name: train_tiny_x4_large
 model_type: SRModel

@@ -18,6 +18,7 @@ from ..checkpoint.blueprint import find_network, parameters_of
 from ..data.damage import Damage
 from ..errors import UserError, closest, hint
 from ..option_file import Options
+from . import losses  # noqa: F401 (registers ours)
 from .family import explain_network
 from .optimizers import find_optimizer
 from .rules import ANY, FLAG, MAP, NATURAL, NUMBER, NUMBERS, SHARE, STEPS, Rule, is_number, one_of
@@ -46,6 +47,7 @@ ARGUMENTS = {
     **dict.fromkeys(["weight_decay", "gamma", "eta_min", "loss_weight", "eps"], NUMBER),
     **dict.fromkeys(["betas", "restart_weights"], NUMBERS),
     **dict.fromkeys(["milestones", "periods", "restarts"], STEPS),
+    "chroma_weight": SHARE,
     "crop_border": NATURAL,
     "test_y_channel": FLAG,
     "better": one_of("higher", "lower"),

@@ -90,10 +90,12 @@ TINY_FINE_TUNED = {"pretrain_network_g", "total_iter", "periods", "lr"}
 LONG = {"manual_seed", "batch", "weight_decay", "eta_min", "save_checkpoint_freq"}
 LARGE = {"manual_seed", "gt_size", "shuffle_channels", "batch", "batch_size_per_gpu", "eta_min"}
 LARGE |= {"ema_decay", "val_freq"}
-DAMAGED = {"type", "dataroot_gt", "dataroot_lq", "damage", "ema_decay", "repeat_edges"}
-SHARES = {"clean", "other_filter", "blur", "sharpen", "noise", "jpeg"}
-ALIASED = {"no_antialiasing", "manual_seed", "batch", "batch_size_per_gpu"}
-PHOTO_X2 = TINY_FINE_TUNED | SHARES | {"gt_size", "damage"}
+DAMAGED = {"type", "dataroot_gt", "dataroot_lq", "damage", "repeat_edges"}
+DAMAGED |= {"batch", "weight_decay"}
+SHARES = {"clean", "other_filter", "no_antialiasing", "blur", "sharpen", "noise", "jpeg"}
+LOSS = {"type", "eps"}
+RMSE = LOSS | {"manual_seed", "ema_decay", "val_freq"}
+PHOTO_X2 = TINY_FINE_TUNED | {"gt_size"}
 ADVERSARIAL = {
     "model_type",
     "pretrain_network_g",
@@ -118,10 +120,10 @@ RELATIVES = {
     "train_Real_HAAT_GAN_SRx4": ("train_Real_HAAT_SRx4", ADVERSARIAL),
     "train_tiny_x4_long": ("train_tiny_x4", TINY_FINE_TUNED | LONG),
     "train_tiny_x4_large": ("train_tiny_x4_long", TINY_FINE_TUNED | LARGE),
-    "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
-    "train_tiny_x3": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | {"gt_size"}),
-    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | DAMAGED | SHARES),
-    "train_photo_x4_aliased": ("train_photo_x4", TINY_FINE_TUNED | ALIASED),
+    "train_tiny_x4_rmse": ("train_tiny_x4_large", TINY_FINE_TUNED | RMSE),
+    "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | LOSS | {"gt_size"}),
+    "train_tiny_x3": ("train_tiny_x2", BY_SCALE | {"gt_size"}),
+    "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | LOSS | DAMAGED | SHARES),
     "train_photo_x2": ("train_photo_x4", BY_SCALE - {"dataroot_lq"} | PHOTO_X2),
     "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"batch_size_per_gpu"}),
 }

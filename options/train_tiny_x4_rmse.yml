@@ -1,28 +1,29 @@
-# The second stage of photo-x4, with more aliased pictures, on one or two devices.
+# The last stage of tiny-x4, with another loss, on one or two devices. docs/model-card.md gives the data.
 # Needs this package's `basicsr train`; stock BasicSR has no Muon.
-name: train_photo_x4_aliased
+name: train_tiny_x4_rmse
 model_type: SRModel
 scale: 4
 num_gpu: auto
-manual_seed: 1
+manual_seed: 3
 
 datasets:
   train:
-    name: photo
-    type: HRImageDataset
-    dataroot_gt: datasets/photo/HR.lmdb
-    damage: {clean: 0.2, other_filter: 0.25, no_antialiasing: 0.45, blur: 0.08, sharpen: 0.08, noise: 0.25, jpeg: 0.5}
+    name: mixed
+    type: PairedImageDataset
+    dataroot_gt: datasets/mixed/HR.lmdb
+    dataroot_lq: datasets/mixed/LR_x4.lmdb
     io_backend: {type: lmdb}
-    gt_size: 128
+    gt_size: 256
     use_hflip: true
     use_rot: true
+    shuffle_channels: 0.5
     batch_size_per_gpu: 4
     num_worker_per_gpu: 0
   val:
     name: held
-    type: HRImageDataset
+    type: PairedImageDataset
     dataroot_gt: datasets/held/HR_x4
-    damage: true
+    dataroot_lq: datasets/held/LR_x4
     io_backend: {type: disk}
 
 network_g:
@@ -40,40 +41,39 @@ network_g:
   drop_path_rate: 0
   upsampler: pixelshuffledirect
   bicubic_skip: true
-  repeat_edges: true
   img_range: 8
   init: local
 
 path:
-  pretrain_network_g: experiments/train_photo_x4/models/net_g_latest.pth
+  pretrain_network_g: experiments/train_tiny_x4_large/models/net_g_latest.pth
 
 train:
   batch: 8
-  total_iter: 800
+  total_iter: 600
   warmup_iter: 20
-  ema_decay: 0.995
+  ema_decay: 0.99
   optim_g:
     type: Muon
-    lr: !!float 6e-4
+    lr: !!float 5e-4
     fallback_lr_scale: 0.1  # AdamW's rate, for the outer layers, norms and tables
     momentum: 0.9
     nesterov: true
-    weight_decay: 0.04
+    weight_decay: 0.02
   scheduler:
     type: CosineAnnealingRestartLR
-    periods: [800]
+    periods: [600]
     restart_weights: [1]
     eta_min: !!float 2e-5
-  pixel_opt: {type: CharbonnierLoss, eps: !!float 1e-3}
+  pixel_opt: {type: LumaRMSELoss}
   bf16: auto
 
 val:
-  val_freq: 1000
+  val_freq: 200
   metrics:
     psnr_y: {type: calculate_psnr, crop_border: 4, test_y_channel: true}
 
 logger:
   print_freq: 100
-  save_checkpoint_freq: 500
+  save_checkpoint_freq: 250
   keep_checkpoints: 2
   use_tb_logger: true
