@@ -1,4 +1,4 @@
-"""The loss that the bundled weights end on."""
+"""A loss that weighs errors much as PSNR on Y does."""
 
 from __future__ import annotations
 
