@@ -146,12 +146,12 @@ def _data_set(folder: Path, names: list[str], scales: Sequence[int], lr: Reducti
         sources = [(path, scale, _names_below(path)) for path, scale in _chosen(folder, scales)]
 
     reductions = {}
-    for path, scale, low in sources:
+    for path, named, low in sources:
         try:
-            scale = scale or _measured_scale(folder, high[0], path, low, scales)
-            if scale in scales:
-                matched = match_names(high, low, scale, (folder, path))
-                reductions[scale] = [path / name for name in matched]
+            for scale in [named] if named else _measured_scales(folder, high[0], path, low, scales):
+                if scale in scales:
+                    matched = match_names(high, low, scale, (folder, path))
+                    reductions[scale] = [path / name for name in matched]
         except UserError as error:
             raise UserError(f"{error}; {WAY_OUT}") from error
     return DataSet(_set_name(folder), [folder / name for name in high], reductions)
@@ -169,11 +169,11 @@ def _split_by_scale(folder: Path, names: list[str]) -> tuple[list[str], list[str
     return sorted(set(names) - set(low)), low
 
 
-def _measured_scale(
+def _measured_scales(
     folder: Path, first: str, lr_folder: Path, low: list[str], scales: Sequence[int]
-) -> int:
-    """The scale of an LR folder whose name gives none, from one pair."""
-    problem = None
+) -> list[int]:
+    """The scales in an LR folder whose name gives none, from the first HR image's partners."""
+    found, problem = [], None
     for scale in scales:
         try:
             (name,) = match_names([first], low, scale, (folder, lr_folder))
@@ -182,12 +182,15 @@ def _measured_scale(
             continue
         large, small = read_header(folder / first), read_header(lr_folder / name)
         if large.width // scale == small.width:
-            return scale
-        problem = UserError(
-            f"{lr_folder / name} is {large.width / small.width:.3g} times smaller than its HR "
-            f"image, not {' or '.join(map(str, scales))}"
-        )
-    raise problem or UserError("no scale was given")
+            found.append(scale)
+        else:
+            problem = UserError(
+                f"{lr_folder / name} is {large.width / small.width:.3g} times smaller than its HR "
+                f"image, not {' or '.join(map(str, scales))}"
+            )
+    if not found:
+        raise problem or UserError("no scale was given")
+    return found
 
 
 def _hr_name(folder: Path) -> dict[str, str]:

@@ -66,6 +66,18 @@ def test_the_users_lr_is_used_and_never_taken_for_hr(haat, score, layout):
     assert np.array_equal(read_rgb(min(Path("out/LR_x2").iterdir())), shrink(photo(36, 48), 2))
 
 
+@pytest.mark.parametrize(("high", "low"), [("", ""), ("HR/", "LR/")])
+def test_lr_images_of_several_scales_in_one_folder_are_all_used(haat, high, low):
+    write_set(high + "{}.png", low + "{}x4.png")
+    halves = [cv2.blur(shrink(photo(36, 48, seed), 2), (3, 3)) for seed in range(3)]
+    for seed, half in enumerate(halves):
+        write_rgb(Path(f"set/{low}00{seed}x2.png"), half)
+    haat("prepare", "train", "set", "--out", "out", "--folders")
+    assert len(sources()) == 3
+    for scale, wanted in (2, halves[0]), (3, shrink(photo(36, 48), 3)), (4, blurred(0)):
+        assert np.array_equal(read_rgb(min(Path(f"out/LR_x{scale}").iterdir())), wanted)
+
+
 def test_div2k_is_split_by_purpose(haat, score):
     for split in "train", "valid":
         write_set(f"DIV2K_{split}_HR/{{}}.png", f"DIV2K_{split}_LR_bicubic/X4/{{}}x4.png")
