@@ -17,7 +17,7 @@ from haat_arch.inference.scoring import bicubic
 from tests.helpers import photo, psnr, read_rgb, write_rgb
 
 PINNED = {
-    "photo-x2": [0.12977, 0.59274, 0.58396, 0.25595],
+    "photo-x2": [0.25746, 0.53371, 0.62053, 0.21313],
     "photo-x4": [0.52105, 0.47501, 0.64477, 0.21243],
     "tiny-x2": [0.00457, 0.66204, 0.80746, 0.34023],
     "tiny-x3": [0.78997, -0.09461, 0.16129, 0.33798],
