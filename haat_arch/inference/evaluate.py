@@ -36,7 +36,8 @@ class Entrant(NamedTuple):
 
 
 class Result(NamedTuple):
-    dataset: str
+    dataset: str  # numbered, if several have one name
+    own_name: str
     scale: int
     lr: str  # where the LR images came from
     peak: float
@@ -62,6 +63,7 @@ class Result(NamedTuple):
 
 class TestSet(NamedTuple):
     name: str
+    own_name: str
     lr: str
     images: dict[str, Original]
     channels: int  # that are read
@@ -130,7 +132,7 @@ class Evaluation:
         names = distinct_names(Path(path.name) for path in dataset.images)
         images = dict(zip(names, originals_of(dataset), strict=True))
         dtypes = {header.dtype for header in headers}
-        return TestSet(name, dataset.origin(self.scale), images, channels, dtypes)
+        return TestSet(name, dataset.name, dataset.origin(self.scale), images, channels, dtypes)
 
     def _saved_path(self, test_set: TestSet, image: str) -> Path:
         assert self.save
@@ -170,7 +172,9 @@ class Evaluation:
                 write_picture(picture, self._saved_path(test_set, image), STAMP)
             if self.sheet:
                 self.crops.append((image, telling_crops([*outputs.values(), high], levels)))
-        return Result(test_set.name, self.scale, test_set.lr, levels.peak, scores)
+        return Result(
+            test_set.name, test_set.own_name, self.scale, test_set.lr, levels.peak, scores
+        )
 
     def _pairs(
         self, test_set: TestSet, levels: Levels

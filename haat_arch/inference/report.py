@@ -36,7 +36,7 @@ KEYS = ("psnr_y", "ssim_y", "psnr_rgb", "ssim_rgb")
 
 def quoted(result: Result) -> dict[str, tuple[float, ...]]:
     """The paper's figures, if this is the whole of Set5 or Set14."""
-    at = {("set5", 5): 0, ("set14", 14): 2}.get((result.dataset.lower(), result.size))
+    at = {("set5", 5): 0, ("set14", 14): 2}.get((result.own_name.lower(), result.size))
     if at is None:
         return {}
     return {name: row[at : at + 2] for name, row in TABLE_1.get(result.scale, {}).items()}
