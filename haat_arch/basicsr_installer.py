@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from .console import show
 from .errors import UserError
 from .plugin import has_basicsr
 
@@ -26,7 +27,7 @@ REPAIRS = [
 
 def install_basicsr() -> None:
     if has_basicsr():  # it may be the user's fork
-        print("BasicSR is already installed, and stays as it is")
+        show("BasicSR is already installed, and stays as it is")
         return
     with tempfile.TemporaryDirectory() as folder:
         source = _download(folder)
@@ -35,7 +36,7 @@ def install_basicsr() -> None:
             file.write_bytes(file.read_bytes().replace(old.encode(), new.encode()))
         if subprocess.run([*PIP, "install", "--quiet", source]).returncode:
             raise UserError("pip could not install BasicSR; its message is above")
-    print(f"Installed BasicSR {VERSION}")
+    show(f"Installed BasicSR {VERSION}")
 
 
 def _download(folder: str) -> Path:

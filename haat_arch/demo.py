@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from .cli.parsers import basicsr_parser
+from .console import show
 from .data.prepare import prepare_test, prepare_train
 from .inference.evaluate import Entrant, Evaluation
 from .inference.networks import Model
@@ -53,4 +54,4 @@ def run_demo(folder: Path, steps: int | None = None) -> None:
     entrant = Entrant("HAAT", Upscaler(Model(weights).open(), precision="fp32"))
     (result,) = Evaluation([entrant], SCALE, sheet=sheet).run([data / "unseen"])
     gain = lead_over(result, "bicubic").mean
-    print(f"\n{as_text([result])}\n\nHAAT against bicubic: {gain:+.2f} dB. See {sheet}")
+    show(f"\n{as_text([result])}\n\nHAAT against bicubic: {gain:+.2f} dB. See {sheet}")

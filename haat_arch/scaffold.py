@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from .console import show
 from .files import atomic_write
 
 
@@ -11,7 +12,7 @@ def copy_templates(folder: Path) -> None:
     root = package / "templates" if (package / "templates").is_dir() else package.parent
     for source in [*sorted(root.glob("options/*.yml")), root / "datasets" / "README.md"]:
         target = folder / source.relative_to(root)
-        print(f"{'kept ' if target.exists() else 'wrote'} {target}")
+        show(f"{'kept ' if target.exists() else 'wrote'} {target}")
         if not target.exists():
             with atomic_write(target) as file:
                 file.write(source.read_bytes())

@@ -11,7 +11,7 @@ import torch
 
 from haat_arch.checkpoint.files import BUNDLED
 from haat_arch.inference.info import Cost
-from tests.helpers import ROOT, python, read_rgb, small_net
+from tests.helpers import ROOT, photo, python, read_rgb, small_net, start, write_rgb
 
 
 def test_info(haat):
@@ -22,6 +22,21 @@ def test_info(haat):
     macs, flops = (float(x.replace(",", "")) for x in re.findall(r"([\d,.]+) G", text))
     assert "for a 320x180 input" in text and flops == pytest.approx(2 * macs, abs=0.2)
     haat("info", "tiny_x4", fails="did you mean 'tiny-x4'")
+
+
+@pytest.mark.parametrize(
+    ("command", "written"),
+    [
+        ("init", "options/train_tiny_x4.yml"),
+        ("evaluate bicubic set --save out --json", "out/set/a.png"),
+        ("prepare test set --out out", "out/LR_x4/a.png"),
+    ],
+)
+def test_work_ends_well_when_its_reader_leaves_early(command, written):
+    write_rgb(Path("set/a.png"), photo())
+    process = start("-m", "haat_arch", *command.split())
+    process.stdout.close()
+    assert process.wait(300) == 0 and Path(written).is_file()
 
 
 def test_flops_count_attention_and_grow_with_the_area():

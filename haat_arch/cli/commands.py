@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..console import show
 from ..errors import UserError
 
 if TYPE_CHECKING:
@@ -75,9 +74,9 @@ def evaluate(args: Namespace) -> None:
     results = Evaluation(entrants, scale, args.lr, args.peak, **outputs).run(args.folders)
     if args.table:
         costs = {label: Cost.of(net, 1280 // scale, 720 // scale) for label, net in nets.items()}
-        _show(as_table(results, costs, args.table))
+        show(as_table(results, costs, args.table))
     else:
-        _show((as_json if args.json else as_text)(results, args.per_image))
+        show((as_json if args.json else as_text)(results, args.per_image))
 
 
 def lam(args: Namespace) -> None:
@@ -92,8 +91,8 @@ def lam(args: Namespace) -> None:
     how = {"size": args.size, "patch_side": args.patch, "steps": args.steps}
     indices = draw_maps(nets, args.image, tuple(args.at), args.out, overwrite=args.overwrite, **how)
     for label, index in indices.items():
-        _show(f"{printable(label)}: diffusion index {index:.2f}")
-    _show(f"Wrote {args.out}")
+        show(f"{printable(label)}: diffusion index {index:.2f}")
+    show(f"Wrote {args.out}")
 
 
 def convert(args: Namespace) -> None:
@@ -105,7 +104,7 @@ def convert(args: Namespace) -> None:
 def info(args: Namespace) -> None:
     from ..inference.info import describe
 
-    _show(describe(_model(args), *args.size))
+    show(describe(_model(args), *args.size))
 
 
 def install_basicsr(args: Namespace) -> None:
@@ -124,14 +123,6 @@ def demo(args: Namespace) -> None:
     from ..demo import run_demo
 
     run_demo(args.folder, args.steps)
-
-
-def _show(report: str) -> None:
-    """Print the result of finished work. Its reader may leave early, as `head` does."""
-    try:
-        print(report, flush=True)
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
 
 
 def _model(args: Namespace) -> Model:

@@ -15,6 +15,8 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from ..console import show
+
 SIDE = 384
 FINE = 3 * SIDE  # drawn at this size and reduced, which smooths the edges as a renderer does
 OPENCV_FONTS = (
@@ -141,7 +143,7 @@ def main() -> None:
             Image.fromarray(drawing(number)).save(args.folder / f"drawing_{number:04}.png")
     except OSError as error:
         parser.exit(1, f"error: {error}\n")
-    print(f"Wrote {args.count} pictures to {args.folder}")
+    show(f"Wrote {args.count} pictures to {args.folder}")
 
 
 if __name__ == "__main__":

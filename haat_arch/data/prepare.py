@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from ..console import show
 from ..errors import UserError
 from ..outputs import Inputs
 from ..parallel import cores, map_ahead
@@ -114,7 +115,7 @@ def _announce(datasets: Sequence[DataSet], out: Path) -> None:
     Inputs([], folders).keep_out(out / "HR")
     for dataset in datasets:
         for scale in dataset.reductions:
-            print(f"{dataset.name}: the LR images at x{scale} come from {dataset.origin(scale)}")
+            show(f"{dataset.name}: the LR images at x{scale} come from {dataset.origin(scale)}")
 
 
 @dataclass
@@ -158,7 +159,7 @@ class Job:
             if "HR" in stores:
                 manifest = {"format": version, "sources": written}
                 (stores["HR"].path / MANIFEST).write_text(json.dumps(manifest, indent=1))
-        print(f"Prepared {len(written)} images in {out}")
+        show(f"Prepared {len(written)} images in {out}")
         if self.failures:
             raise UserError(f"{self.failures} of {len(self.originals)} images were left out")
 

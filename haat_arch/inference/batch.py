@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from .. import __version__
 from ..checkpoint.files import checksum
+from ..console import show
 from ..data.picture import Picture
 from ..data.reading import read_header, read_picture
 from ..data.writing import check_format, write_picture
@@ -79,11 +80,9 @@ class Batch:
             raise UserError(f"{failures} of {len(jobs)} pictures were not upscaled")
         place = os.path.commonpath([job.target for job in jobs]) or os.curdir
         if finished:
-            print(
-                f"Wrote {len(jobs) - finished} pictures to {place}; {finished} were there already"
-            )
+            show(f"Wrote {len(jobs) - finished} pictures to {place}; {finished} were there already")
         else:
-            print(f"Wrote {place}" if len(jobs) == 1 else f"Wrote {len(jobs)} pictures to {place}")
+            show(f"Wrote {place}" if len(jobs) == 1 else f"Wrote {len(jobs)} pictures to {place}")
 
     def _outcomes(self, jobs: Sequence[Job], bar: tqdm) -> Iterator[bool | UserError]:
         """For each job: whether it was written now, or why it failed."""

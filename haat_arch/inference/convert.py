@@ -8,6 +8,7 @@ from typing import Any
 from ..checkpoint.files import locate, read_file, write_file
 from ..checkpoint.loading import build
 from ..checkpoint.weights import checkpoint_of, pick_weights
+from ..console import show
 from ..errors import UserError, require_extra
 from ..files import atomic_write
 from ..outputs import Inputs, Stamp, claim
@@ -34,12 +35,12 @@ def convert(model: Model, out: Path, scale: int | None, add_hgab: bool, overwrit
         require_extra("onnx", "onnxscript", "onnxruntime")
         from .export import checked_onnx
 
-        print("Exporting and checking; a full-size network takes minutes", flush=True)
+        show("Exporting and checking; a full-size network takes minutes")
         data, error = checked_onnx(adapt(net, blueprint))
         with atomic_write(out) as file:
             # A field may follow a protobuf message. This is number 6, the model's doc string.
             file.write(STAMP.appended_to(data + bytes([6 << 3 | 2, len(STAMP.text(0))])))
-        print(f"onnxruntime agrees with PyTorch to {error:.1e}")
+        show(f"onnxruntime agrees with PyTorch to {error:.1e}")
     elif kind == ".safetensors":
         write_file(checkpoint_of({"params": net}, blueprint) | MARK, out)
     else:
@@ -48,8 +49,8 @@ def convert(model: Model, out: Path, scale: int | None, add_hgab: bool, overwrit
         write_file(checkpoint_of(nets, blueprint) | MARK, out)
     trained = model.blueprint(weights)
     if scale not in (None, trained.scale, trained.arguments.get("upscale")):
-        print(f"The upsampler is new: train these weights at x{scale} before you use them")
-    print(f"Wrote {out}")
+        show(f"The upsampler is new: train these weights at x{scale} before you use them")
+    show(f"Wrote {out}")
 
 
 def _was_converted(path: Path) -> bool:

@@ -11,7 +11,7 @@ from skimage.color import rgb2ycbcr
 from haat_arch import upscale
 from haat_arch.data.picture import Picture
 from haat_arch.inference.upscaler import Upscaler
-from tests.helpers import photo, psnr, read_rgb, small_net, start, write_rgb
+from tests.helpers import photo, psnr, read_rgb, small_net, write_rgb
 from tests.training.runs import METRIC, dataset, figures, log, write_test_recipe
 
 
@@ -64,12 +64,6 @@ def test_two_copies_of_a_benchmark_both_quote_the_paper(haat):
     results = json.loads(haat("evaluate", "bicubic", "Set5", "other/Set5", "--json"))
     assert [result["dataset"] for result in results] == ["Set5_1", "Set5_2"]
     assert [result["quoted"]["HAAT"]["psnr_y"] for result in results] == [33.12, 33.12]
-
-
-def test_a_reader_that_leaves_early_is_no_error():
-    process = start("-m", "haat_arch", "evaluate", "bicubic", "Set5", "--json")
-    process.stdout.close()
-    assert process.wait(300) == 0
 
 
 def test_self_ensemble_is_the_mean_of_eight_views():
