@@ -114,6 +114,11 @@ class StepLog:
     def __init__(self, run: Run, first_step: int, board: Board) -> None:
         self.run, self.first_step, self.board, self.began = run, first_step, board, time.time()
 
+    def note_end_of(self, step: int) -> None:
+        """The first step compiles and warms up, so the pace is taken from its end."""
+        if step == self.first_step:
+            self.began = time.time()
+
     def write(
         self,
         step: int,
@@ -123,7 +128,8 @@ class StepLog:
         figures: Mapping[str, float],
     ) -> None:
         """`seconds` are those of the whole step, and of its wait for data."""
-        each = (time.time() - self.began) / (step - self.first_step)
+        timed = step - self.first_step
+        each = (time.time() - self.began) / timed if timed else seconds[0]
         eta = datetime.timedelta(seconds=int(each * (self.run.recipe.train.total_iter - step)))
         shown_rates = "".join(f"{rate:.3e}," for rate in rates)
         get_root_logger().info(

@@ -115,7 +115,7 @@ class Trainer:
             )
         self.stepper = steps.make_stepper(self.model)
         self.will_compile = speed.tune(self.model)
-        self.step_log = logs.StepLog(run, progress.iter, board)
+        self.step_log = logs.StepLog(run, progress.iter + 1, board)
 
     @property
     def step(self) -> int:
@@ -195,6 +195,7 @@ class Trainer:
             self.log.info("Compiling the blocks, which can take minutes the first time")
         report = self.stepper(batches, self.step)
         seconds = time.perf_counter() - began, loaded - began
+        self.step_log.note_end_of(self.step)
         if self.will_compile:
             self.log.info(f"Compiled in {seconds[0]:.0f} s")
             self.will_compile = False

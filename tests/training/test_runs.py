@@ -2,7 +2,9 @@
 
 import errno
 import os
+import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from haat_arch import load
 from haat_arch.data.bicubic import shrink
-from haat_arch.training import loop
+from haat_arch.training import logs, loop, steps
 from tests.helpers import finish, photo, start, write_rgb
 from tests.training.runs import assert_same, figures, log, saved, state, write_test_recipe
 
@@ -30,6 +32,19 @@ def test_exactly_total_iter_steps(train, batch):
     train(f"datasets:train:batch_size_per_gpu={batch}", "train:total_iter=5")
     assert len(figures(log(), "l_pix")) == 5
     assert {int(s["step"]) for s in state(step=5)["optimizers"][0]["state"].values()} == {5}
+
+
+def test_a_slow_first_step_does_not_inflate_the_time_left(train, monkeypatch):
+    spent, take_step = [], steps.OurStep.__call__
+
+    def timed_step(*arguments):
+        spent.append(10 if spent else 600)
+        return take_step(*arguments)
+
+    monkeypatch.setattr(steps.OurStep, "__call__", timed_step)
+    monkeypatch.setattr(logs, "time", SimpleNamespace(time=lambda: sum(spent)))
+    train("logger:print_freq=2")
+    assert re.findall(r"eta: (\S+),", log()) == ["0:00:40", "0:00:20", "0:00:00"]
 
 
 @pytest.mark.parametrize(
