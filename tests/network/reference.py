@@ -59,11 +59,12 @@ class Reference:
         interval, at = self.s["grid_interval"], self.places(f)
         group = torch.cat([at % interval, at // self.s["grid_region"]], -1)
         sees = (group[:, None] == group[None]).all(-1)
-        steps = ((at[:, None] - at[None]) // interval).double()
+        steps = ((at[:, None] - at[None]) // interval).double()[sees]
 
         def bias(mlp):
             h = self.linear(f"{mlp}.0", steps.sign() * (1 + steps.abs()).log()).relu()
-            return self.linear(f"{mlp}.4", self.linear(f"{mlp}.2", h).relu())
+            h = self.linear(f"{mlp}.4", self.linear(f"{mlp}.2", h).relu())
+            return h.new_zeros(*sees.shape, h.shape[-1]).index_put((sees,), h)
 
         q, k, v = self.linear(f"{name}.qkv", f_g).chunk(3, -1)
         g = self.linear(f"{name}.g", f)

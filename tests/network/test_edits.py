@@ -1,6 +1,7 @@
 """Hooks, wrappers and replacements take effect, and inference gives what training gives."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -20,11 +21,17 @@ LAYERS = [name for name, _ in STOCK.named_modules() if name not in CONTAINERS]
 KINDS = [name for name in LAYERS if ".layers." not in name or ".layers.1" in name]
 
 
+@functools.cache
+@torch.no_grad()
+def stock_output():
+    return STOCK(X)
+
+
 def assert_takes_effect(net):
     trained = net.double().eval()(X)
     with torch.no_grad():
         assert_close(net(X), trained, atol=1e-9, rtol=0)
-        assert (trained - STOCK(X)).abs().max() > 1e-4
+        assert (trained - stock_output()).abs().max() > 1e-4
 
 
 def test_every_hook_fires_once_with_the_whole_output():
@@ -126,9 +133,7 @@ def test_a_pooling_layer_inside_a_swin_layer():
 @pytest.mark.parametrize("edited", [arch.DenseLayer, arch.WindowAttention, arch.MLP])
 @pytest.mark.parametrize("edit", [Centre(), F.softsign], ids=["pooling", "pointwise"])
 def test_a_forward_that_was_edited_in_the_file(edited, edit, monkeypatch):
-    with torch.no_grad():
-        before = STOCK(X)
-    forward = edited.forward
+    before, forward = stock_output(), edited.forward
     monkeypatch.setattr(edited, "forward", lambda *arguments: edit(forward(*arguments)))
     trained = STOCK(X)
     with torch.no_grad():
