@@ -38,6 +38,8 @@ def checked_onnx(net: Any) -> tuple[bytes, float]:
     shape = program.model.graph.inputs[0].shape
     names = {0: "batch", 2: "height", 3: "width"}
     program.rename_axes({shape[axis]: name for axis, name in names.items()})  # type: ignore
+    for node in program.model.graph.all_nodes():  # a trace holds the user's paths and source lines
+        node.metadata_props.pop("pkg.torch.onnx.stack_trace", None)
     data = program.model_proto.SerializeToString()
 
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])

@@ -81,6 +81,7 @@ def test_tiles_and_bf16_cost_next_to_nothing(how, cost):
 def test_onnx(haat):
     haat("convert", "photo-x4", "a.onnx")
     haat("convert", "photo-x4", "a.onnx", fails="pass --overwrite")
+    assert b"haat_arch.py" not in Path("a.onnx").read_bytes()  # no path of this machine
     session = onnxruntime.InferenceSession("a.onnx", providers=["CPUExecutionProvider"])
     assert session.get_inputs()[0].shape == ["batch", 3, "height", "width"]
     x = torch.tensor(np.stack([photo(45, 70, seed) for seed in range(2)])).permute(0, 3, 1, 2) / 255
