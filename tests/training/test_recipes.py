@@ -95,7 +95,7 @@ DAMAGED |= {"batch", "weight_decay"}
 SHARES = {"clean", "other_filter", "no_antialiasing", "blur", "sharpen", "noise", "jpeg"}
 LOSS = {"type", "eps"}
 RMSE = LOSS | {"manual_seed", "ema_decay", "val_freq"}
-LARGE_X2 = {"manual_seed", "gt_size", "batch", "batch_size_per_gpu", "weight_decay"}
+SECOND_STAGE = {"manual_seed", "gt_size", "batch", "batch_size_per_gpu"}
 PHOTO_X2 = TINY_FINE_TUNED | {"gt_size"}
 ADVERSARIAL = {
     "model_type",
@@ -123,9 +123,10 @@ RELATIVES = {
     "train_tiny_x4_large": ("train_tiny_x4_long", TINY_FINE_TUNED | LARGE),
     "train_tiny_x4_rmse": ("train_tiny_x4_large", TINY_FINE_TUNED | RMSE),
     "train_tiny_x2": ("train_tiny_x4", BY_SCALE | TINY_FINE_TUNED | LOSS | {"gt_size"}),
-    "train_tiny_x2_large": ("train_tiny_x2", TINY_FINE_TUNED | LARGE_X2),
+    "train_tiny_x2_large": ("train_tiny_x2", TINY_FINE_TUNED | SECOND_STAGE | {"weight_decay"}),
     "train_tiny_x3": ("train_tiny_x2", BY_SCALE | {"gt_size"}),
     "train_photo_x4": ("train_tiny_x4", TINY_FINE_TUNED | LOSS | DAMAGED | SHARES),
+    "train_photo_x4_large": ("train_photo_x4", TINY_FINE_TUNED | SECOND_STAGE),
     "train_photo_x2": ("train_photo_x4", BY_SCALE - {"dataroot_lq"} | PHOTO_X2),
     "train_HAAT_SRx4_one_gpu": ("train_HAAT_SRx4", {"batch_size_per_gpu"}),
 }
