@@ -23,7 +23,9 @@ from haat_arch.kernels.attention import attend
 
 CPU = torch.device("cpu")
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else CPU
-TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 5e-2}
+TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 2e-2}
+# A whole network's gradient in bf16 is off by about 5e-2 even under plain autocast on a CPU.
+GRADIENT_TOLERANCE = TOLERANCE | {torch.bfloat16: 8e-2}
 DTYPES = list(TOLERANCE) if DEVICE != CPU else [torch.float32]  # the interpreter has no bf16
 SMALL: dict[str, Any] = {"embed_dim": 8, "growth": 4, "window_size": 4, "grid_interval": 2}
 SMALL |= {"grid_heads": 1, "num_heads": 1, "window_heads": 1, "squeeze_factor": 1}
@@ -46,11 +48,17 @@ def with_gradients(out: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
     return [out, *(x.grad for x in inputs if x.grad is not None)]
 
 
-def agree(label: str, got: list[Tensor], wanted: list[Tensor], dtype: torch.dtype) -> bool:
+def agree(
+    label: str,
+    got: list[Tensor],
+    wanted: list[Tensor],
+    dtype: torch.dtype,
+    tolerance: dict[torch.dtype, float] = TOLERANCE,
+) -> bool:
     errors = [(a.to(b) - b).norm() / b.norm() for a, b in zip(got, wanted, strict=True)]
     worst = torch.stack(errors).max().item()
-    print(f"{'ok' if worst < TOLERANCE[dtype] else 'FAILED'} {label}, {dtype}: off by {worst:.1e}")
-    return worst < TOLERANCE[dtype]
+    print(f"{'ok' if worst < tolerance[dtype] else 'FAILED'} {label}, {dtype}: off by {worst:.1e}")
+    return worst < tolerance[dtype]
 
 
 def check_attention(
@@ -96,7 +104,9 @@ def check_training(way: Way, image: Tensor, wanted: list[Tensor]) -> bool:
         tuning.use_bf16(net, DEVICE, cast_together=not way.compiled)
     for _ in range(3 if way.cuda_graphs else 1):  # a graph is replayed from the third step on
         got = results(run, net, image.to(DEVICE))
-    return agree(way.label, got, wanted, way.dtype)
+    output = agree(f"{way.label}, output", got[:1], wanted[:1], way.dtype)
+    gradient = agree(f"{way.label}, gradient", got[1:], wanted[1:], way.dtype, GRADIENT_TOLERANCE)
+    return output and gradient
 
 
 @torch.no_grad()
@@ -121,6 +131,7 @@ def check_skipped_step() -> bool:
 def main(opt_in: bool) -> bool:
     """The defaults or, with `opt_in`, what has to pass here before it can become one."""
     torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
     image = torch.rand(2, 3, 70, 45) if DEVICE != CPU else torch.rand(1, 3, 4, 7)
     exact = copy.deepcopy(make_network()).double()
     wanted, passed = results(exact, exact, image.double()), []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ def compile_blocks(net: nn.Module, cuda_graphs: bool = False, **settings: Any) -
     """Blocks of one kind share their compiled code. Another network is compiled whole."""
     groups: Any = getattr(net, "groups", ())
     blocks = [block for group in groups for block in group.children()]
+    if cuda_graphs:  # torch takes a repeated block for a loop that never calls backward
+        warnings.filterwarnings("ignore", "Unable to hit fast path of CUDAGraphs")
     for block in blocks or [net]:
         block.compile(mode="reduce-overhead" if cuda_graphs else None, **settings)
 
